@@ -1,0 +1,36 @@
+"""Compile JAX functions in parallel workers, and load them next time without tracing."""
+
+import importlib as _importlib
+import typing as _typing
+
+from . import _process as _process
+
+if _typing.TYPE_CHECKING:
+    from ._api.farm import Farm, compile_all
+    from ._api.function import Function
+    from ._api.spec import Spec
+    from ._coordinator.job import Report
+    from ._errors import CompileError
+
+__all__ = ["CompileError", "Farm", "Function", "Report", "Spec", "compile_all"]
+
+# Names load on first use, so that importing the package imports no JAX.
+_HOMES = {
+    "CompileError": "._errors",
+    "Farm": "._api.farm",
+    "Function": "._api.function",
+    "Report": "._coordinator.job",
+    "Spec": "._api.spec",
+    "compile_all": "._api.farm",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'compilefarm' has no attribute {name!r}")
+        value = globals()[name] = getattr(_importlib.import_module(_HOMES[name], __name__), name)
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

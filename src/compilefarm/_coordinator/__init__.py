@@ -1,0 +1,1 @@
+"""Takes each job along the first route that is safe."""

@@ -1,0 +1,94 @@
+"""A job, which is a function and one signature, and the report that users see of it."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import jax
+
+    from .._cache.entry import Entry
+    from .._jax.executable import Executable
+    from .._jax.program import Lowered
+    from .._jax.signature import Signature
+    from .._keys.key import Snapshot
+
+Route = Literal["cached", "retraced", "worker", "local"]
+
+# The stages at which it is not yet known whether a job will have to be traced here.
+UNSETTLED = ("queued", "unpack", "trace", "lower")
+
+
+@dataclass(eq=False)
+class Job:
+    name: str
+    jitted: Any
+    # None if only `jax.jit` can serve it. The reason says why, and `example` holds its arguments.
+    signature: "Signature | None"
+    number: int = 0  # Among its function's jobs.
+    example: Any = None
+    reason: str = ""
+
+    stage: str = "queued"
+    route: Route | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    error: BaseException | None = None
+    executable: "Executable | None" = None
+    compiled: Any = None  # What `jax.jit` compiled, for a job without an executable of ours.
+    program: "Entry | None" = None
+    peak_memory: int = 0
+    was_compiled: bool = False  # By a worker, for this request, though its result could not be used.
+
+    snapshot: "Snapshot | None" = None
+    key: str = ""
+    lowered: "Lowered | None" = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}[{self.number}]" if self.number else self.name
+
+    @property
+    def is_done(self) -> bool:
+        return self.stage == "done"
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[phase] = self.seconds.get(phase, 0) + time.perf_counter() - started
+
+
+class Report:
+    """How one job went. It follows the job, so `route` is None while the job is under way."""
+
+    __module__ = "compilefarm"
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @property
+    def route(self) -> Route | None:
+        """`cached`, `retraced`, `worker` or `local`."""
+        return self._job.route if self._job.is_done else None
+
+    @property
+    def reason(self) -> str:
+        """Why the job did not take a faster route. Empty for `cached`."""
+        return self._job.reason
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """Time spent, by phase."""
+        return dict(self._job.seconds)
+
+    @property
+    def compiled(self) -> "jax.stages.Compiled | None":
+        """The executable as JAX shows it, for `as_text`, `cost_analysis` and the like. None unless the job succeeded."""
+        executable = self._job.executable
+        compiled: jax.stages.Compiled | None = executable.compiled if executable else self._job.compiled
+        return compiled
+
+    def __repr__(self) -> str:
+        return f"<Report of {self._job.label}: route={self.route!r}, reason={self.reason!r}>"

@@ -1,0 +1,190 @@
+"""The `worker` route, from the parent's side: pack a job, send it, and act on what comes back."""
+
+import functools
+import sys
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .._cache import functions
+from .._cache.entry import Entry
+from .._cache.sizes import format_size
+from .._errors import Detour, summary
+from .._keys import key
+from .._keys.key import Observer
+from .._shipping import pickler
+from .._workers import resources
+from .._workers.messages import Built, Died, Raised, Refused, Task, TimedOut
+from .._workers.outfit import Outfitter
+from . import cached, history
+from .coordinator import Next
+from .job import Job
+from .scheduler import Needs
+
+if TYPE_CHECKING:
+    from .._workers.pool import Seat
+    from .batch import Batch
+
+_DOING = {"unpack": "unpickling it", "trace": "tracing", "lower": "lowering", "compile": "compiling"}
+
+
+def prepare(batch: "Batch", observer: Observer, jobs: Sequence[Job]) -> "dict[Job, Errand]":
+    options = batch.options
+    by_function = defaultdict(list)
+    for job in jobs:
+        by_function[id(job.jitted)].append(job)
+    keep = options.background or options.retrace == "verify"
+    outfitter = functools.cache(
+        lambda: Outfitter(observer, batch.store.root and batch.store.folder, options.background, keep)
+    )
+    errands = {}
+    for group in by_function.values():
+        try:
+            _pack(batch, outfitter(), group, errands)
+        except Detour as detour:
+            for job in group:
+                try:
+                    if len(group) == 1:
+                        raise
+                    _pack(batch, outfitter(), [job], errands)  # The fault may lie in one signature alone.
+                except Detour:
+                    batch.go_local(job, str(detour))
+    return {job: errands[job] for job in jobs if job in errands}
+
+
+def _pack(batch: "Batch", outfitter: Outfitter, jobs: list[Job], errands: "dict[Job, Errand]") -> None:
+    contents = [(job.signature, job.snapshot) for job in jobs if job.signature and job.snapshot]
+    parcel = outfitter.parcel(jobs[0].jitted, contents)
+    for index, (job, (_, snapshot)) in enumerate(zip(jobs, contents, strict=True)):
+        startup, gpus = outfitter.startup(snapshot)
+        task = Task(job.label, startup, outfitter.setting, parcel, index, snapshot.digest, batch.options.timeout)
+        needs, parts = Needs(memory=resources.WORKER_MEMORY, gpus=gpus, is_guess=batch.options.is_guess), {}
+        if batch.store.root is None:
+            job.reason = "there is no cache"
+        else:
+            parts, last = history.labelled_parts(job, batch.surroundings), history.recall(batch.store, job)
+            job.reason = job.reason or history.explain(last, parts)
+            needs = needs._replace(seconds=last.seconds, memory=last.memory) if last else needs
+        errands[job] = Errand(batch, job, task, needs, parts)
+
+
+class Errand:
+    """One job's trips to a worker."""
+
+    def __init__(self, batch: "Batch", job: Job, task: Task, needs: Needs, parts: dict[str, str]) -> None:
+        self._batch, self._job, self._task, self.needs, self._parts = batch, job, task, needs, parts
+        self._is_abandoned = self._has_killed_a_worker = False
+        self._first_attempt: float | None = None
+
+    def again(self) -> "Errand":
+        self._job.stage = "queued"
+        return Errand(self._batch, self._job, self._task, self.needs, self._parts)
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+
+    def attempt(self, seat: "Seat") -> Next:
+        batch, job = self._batch, self._job
+        self._first_attempt = self._first_attempt or time.monotonic()
+        try:
+            with batch.store.lock(job.key, wait=False) as is_ours:
+                if not is_ours and time.monotonic() - self._first_attempt < (self._task.timeout or float("inf")):
+                    return Next.LATER
+                if not self._has_killed_a_worker and (load := cached.look_up(batch, job)):
+                    load()
+                    return Next.DONE
+                job.route = "worker"
+                outcome = seat.run(self._task, self._on_stage, fresh=self._has_killed_a_worker)
+                if self._is_abandoned:
+                    return Next.DONE
+                if isinstance(outcome, Died) and not self._has_killed_a_worker:
+                    self._has_killed_a_worker = True
+                    batch.advance(job, "queued")
+                    return Next.ALONE
+                self._receive(outcome)
+        except Detour as detour:
+            self._go_local(str(detour))
+        except Exception as error:  # This thread is the job's only hope of ending.
+            batch.finish(job, error)
+        return Next.DONE
+
+    def _on_stage(self, stage: str) -> None:
+        if not self._is_abandoned:
+            self._batch.advance(self._job, stage)
+
+    def _go_local(self, reason: str, error: BaseException | None = None) -> None:
+        if self._has_killed_a_worker:
+            message = f"{self._job.label}: it killed a worker, so it will not be tried in this process, and {reason}."
+            self._batch.finish(self._job, error or RuntimeError(message))
+        else:
+            self._batch.go_local(self._job, reason, error)
+
+    def _receive(self, outcome: Built | Refused | Raised | Died | TimedOut) -> None:
+        batch, job = self._batch, self._job
+        assert job.snapshot
+        match outcome:
+            case Built():
+                self._built(outcome)
+            case Refused(reason, parts, compiled):
+                job.was_compiled = compiled
+                self._go_local(f"{reason}: {key.differences(job.snapshot.parts, parts)}" if parts else reason)
+            case Raised(final=True):
+                batch.finish(job, self._error(outcome))
+            case Raised():
+                self._go_local(f"it raised in a worker ({outcome.summary})", self._error(outcome))
+            case Died(how, stage, memory):
+                remedy = "Try workers=1, or more memory." if "SIGKILL" in how else "Plain jax.jit may crash on it too."
+                size = f" at {format_size(memory)}" if memory else ""
+                message = f"{job.label}: its worker {how}{size} while {_DOING[stage]}, on a second try, alone. {remedy}"
+                batch.finish(job, RuntimeError(message))
+            case TimedOut(stage):
+                message = f"{job.label}: still {_DOING[stage]} after its timeout of {self._task.timeout:g} s."
+                batch.finish(job, TimeoutError(f"{message} Allow it more, or make the program smaller."))
+
+    def _built(self, built: Built) -> None:
+        batch, job = self._batch, self._job
+        assert job.snapshot
+        memos = {name: found for name, found in built.dependencies.items() if name.startswith("memo:")}
+        job.was_compiled = built.compiled
+        job.route, job.peak_memory = "worker" if built.compiled else "retraced", built.peak_memory
+        job.seconds |= built.seconds
+        batch.store.complaints |= dict.fromkeys(built.complaints)
+        header = {
+            "name": job.label,
+            "program": built.program_key,
+            "dependencies": built.dependencies,
+            "imports": built.imports,
+            "seconds": sum(built.seconds.values()),
+        }
+        entry = Entry.of(header, built.wiring)
+        if built.unrepeatable:
+            job.reason = f"{built.unrepeatable}, so it is traced every time"
+        else:
+            functions.add(batch.store, job.key, entry)
+        if self._parts:
+            seconds = built.program.header["seconds"] + built.seconds["trace"] + built.seconds["lower"]
+            history.remember(batch.store, job, history.Build(self._parts, seconds, built.peak_memory))
+        if differing := batch.checker.broken(memos, job.snapshot.fingerprint.objects):
+            raise Detour(f"{differing} is not what a worker computes")
+        batch.warnings += [functools.partial(_warn_again, *warning) for warning in built.warnings]
+        cached.load(batch, job, entry, built.program)
+
+    def _error(self, raised: Raised) -> BaseException:
+        assert self._job.snapshot
+        try:
+            error: BaseException = pickler.loads(raised.error, known=self._job.snapshot.fingerprint.objects)
+            summary(error)
+        except Exception:
+            error = RuntimeError(raised.summary)
+        BaseException.add_note(error, f"{self._job.label} raised this in a worker:\n{raised.traceback}")
+        return error
+
+
+_shown: dict[object, object] = {}
+
+
+def _warn_again(module: str, name: str, message: str, file: str, line: int) -> None:
+    category = getattr(sys.modules.get(module), name, UserWarning)
+    warnings.warn_explicit(message, category, file, line, registry=_shown)  # type: ignore[arg-type]

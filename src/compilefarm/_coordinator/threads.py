@@ -1,0 +1,62 @@
+"""Threads for loading and compiling in this process. Both release the GIL.
+
+`ThreadPoolExecutor` runs its whole queue at exit, and a daemon thread that is still inside XLA then crashes the process.
+"""
+
+import atexit
+import collections
+import os
+import threading
+from collections.abc import Callable
+
+from .._workers import resources
+
+_STACK = 64 << 20  # XLA recurses over long programs. Untouched pages cost nothing.
+
+
+class Threads:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._reset()
+        atexit.register(self._finish_running_calls)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: collections.deque[Callable[[], None]] = collections.deque()
+        self._threads: set[threading.Thread] = set()
+        self._most = 0
+
+    def run(self, call: Callable[[], None]) -> None:
+        """Run a call that raises nothing."""
+        with self._lock:
+            self._most = self._most or resources.cores()
+            self._queue.append(call)
+            if len(self._threads) < self._most:
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                previous = threading.stack_size(_STACK)
+                try:
+                    thread.start()
+                finally:
+                    threading.stack_size(previous)
+                self._threads.add(thread)
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._threads.discard(threading.current_thread())
+                    return
+                call = self._queue.popleft()
+            call()
+
+    def _finish_running_calls(self) -> None:
+        with self._lock:
+            self._queue.clear()
+            self._most, running = -1, list(self._threads)
+        for thread in running:
+            thread.join()
+
+
+loaders, compilers = Threads("compilefarm-load"), Threads("compilefarm-compile")

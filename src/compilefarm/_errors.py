@@ -1,0 +1,34 @@
+"""The errors that cross package boundaries."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+_MOST_LISTED = 10
+
+
+class CompileError(Exception):
+    """One or more jobs failed. `failures` maps each function's name or index to its exception."""
+
+    __module__ = "compilefarm"
+
+    def __init__(self, failures: Mapping[Any, BaseException]) -> None:
+        super().__init__(dict(failures))
+        self.failures: dict[Hashable, BaseException] = dict(failures)
+        self.__cause__ = next(iter(failures.values()), None)
+
+    def __str__(self) -> str:
+        lines = [f"  {name}: {summary(error)}" for name, error in self.failures.items()]
+        if len(lines) > _MOST_LISTED:
+            lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more, in .failures"]
+        count = len(self.failures)
+        return "\n".join([f"{count} function{'' if count == 1 else 's'} could not be compiled:", *lines])
+
+
+class Detour(Exception):
+    """A job cannot take the route it is on. The message says why, and becomes its report's reason."""
+
+
+def summary(error: BaseException) -> str:
+    """An exception in one line."""
+    first = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first}" if first else type(error).__name__

@@ -1,0 +1,98 @@
+"""An executable in two halves: the XLA program, which jobs may share, and one job's wiring around it."""
+
+import dataclasses
+import functools
+import importlib
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from . import private
+
+_BOUND_TO_A_PROCESS = ("xla_executable", "backend", "device_list")
+_initialising = threading.Lock()
+
+
+class Wiring(NamedTuple):
+    """All that an executable needs besides XLA's bytes. Equal programs may have different wirings."""
+
+    fields: dict[str, Any]
+    devices: tuple[Any, ...]
+    options: bytes
+    arguments: list[tuple[Any, bool]]
+    out_tree: Any
+    constants: list[Any]
+
+    @staticmethod
+    def of(unloaded: Any, options: Any, arguments: list[Any], out_tree: Any, constants: list[Any]) -> "Wiring":
+        names = [field.name for field in dataclasses.fields(unloaded) if field.name not in _BOUND_TO_A_PROCESS]
+        fields = {name: getattr(unloaded, name) for name in names}
+        return Wiring(fields, tuple(unloaded.device_list), options.SerializeAsString(), arguments, out_tree, constants)
+
+    def essence(self) -> Any:
+        """What decides the results besides the program: the arguments used, and the hoisted constants."""
+        return essence(self.fields["kept_var_idx"], self.constants)
+
+    def load(self, data: bytes) -> Any:
+        options = private.xla.CompileOptions.ParseFromString(self.options)
+        options.device_assignment = private.xla.DeviceAssignment.create(np.array([[d.id for d in self.devices]]))
+        return deserialize(data, private.xla.DeviceList(self.devices), options, self.fields["host_callbacks"])
+
+
+def essence(kept: Iterable[int], constants: Iterable[Any]) -> Any:
+    return sorted(kept), [c if isinstance(c, private.KeyArray) else np.array(c) for c in constants]
+
+
+def deserialize(data: bytes, devices: Any, options: Any, callbacks: Sequence[Any]) -> Any:
+    return devices[0].client.deserialize_executable(data, devices, options, list(callbacks))
+
+
+def initialise(custom_calls: Iterable[str]) -> None:
+    """Do for these custom calls what lowering them would have done. Without it, some crash when they run."""
+    for target in custom_calls:
+        with _initialising:
+            if target.startswith("lapack_"):
+                private.lapack.initialize()
+            elif "hybrid_" in target:
+                private.lapack.initialize()
+                private.gpu_solver.initialize_hybrid_kernels()
+        if target.startswith(("cpu_csr_", "cusparse_", "hipsparse_")):
+            importlib.import_module("jax.experimental.sparse")
+
+
+def is_bound_to_process(custom_calls: Iterable[str]) -> bool:
+    """Whether a program with these custom calls holds the address of a Python object."""
+    return any(target in ("CustomSPMDPartitioning", "InspectSharding") for target in custom_calls)
+
+
+class Executable:
+    """A loaded executable. It checks nothing: the caller has matched the signature."""
+
+    def __init__(self, loaded: Any, wiring: Wiring, in_tree: Any) -> None:
+        self.wiring, self._in_tree = wiring, in_tree
+        self._executable = private.Unloaded(
+            xla_executable=loaded,
+            backend=wiring.devices[0].client,
+            device_list=private.xla.DeviceList(wiring.devices),
+            **wiring.fields,
+        ).load()
+        self._constants = self._executable.shard_const_args(wiring.constants)
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        results: list[Any] = self._executable.unsafe_call(*self._constants, *arrays)
+        return results
+
+    def fastpath(self, arrays: Sequence[Any], results: Sequence[Any]) -> Any:
+        """What lets JAX's C++ dispatcher make such a call by itself, or None if it cannot."""
+        if self._executable._mut:
+            return None
+        out_tree = self.wiring.out_tree
+        return private.fastpath_data(self._executable, out_tree, arrays, results, (), (), None, self._constants)
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        arguments = self._in_tree.unflatten([private.ArgInfo(*argument) for argument in self.wiring.arguments])
+        return jax.stages.Compiled(self._executable, self._constants, arguments, self.wiring.out_tree)

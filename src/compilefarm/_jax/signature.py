@@ -1,0 +1,139 @@
+"""What `jax.jit` takes from a call's arguments: structure, types and placement, and never the data."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.layout import Format
+
+from .._errors import Detour, summary
+from . import private
+
+
+class Leaf(NamedTuple):
+    """One array of a signature. Only a committed array has a concrete sharding."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    weak_type: bool
+    sharding: Any = None
+    layout: Any = None
+
+    @staticmethod
+    def of(value: Any) -> "Leaf":
+        aval = private.abstractify(value)
+        if type(aval) is not private.ShapedArray or isinstance(value, jax.core.Tracer):
+            raise Detour(f"an argument is a {type(value).__name__}, not an array")
+        sharding = getattr(value, "sharding", None) if getattr(value, "_committed", True) else None
+        if sharding is None:
+            return Leaf(aval.shape, aval.dtype, aval.weak_type, None if aval.sharding.mesh.empty else aval.sharding)
+        layout = getattr(getattr(value, "format", None), "layout", None)
+        is_default = private.is_default_layout(layout, sharding, aval)
+        return Leaf(aval.shape, aval.dtype, aval.weak_type, sharding, None if is_default else layout)
+
+    def abstract(self) -> Any:
+        placement = self.sharding if self.layout is None else Format(self.layout, self.sharding)
+        return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=placement, weak_type=self.weak_type)
+
+    def __str__(self) -> str:
+        text = f"{'weak ' if self.weak_type else ''}{self.dtype}[{', '.join(map(str, self.shape))}]"
+        return text + "".join(f" on {where}" for where in (self.sharding, self.layout) if where is not None)
+
+
+class Static(NamedTuple):
+    """A static argument. Its type is kept so that `1`, `1.0` and `True` stay apart."""
+
+    where: int | str
+    kind: type
+    value: Any
+
+
+class Signature(NamedTuple):
+    tree: Any
+    leaves: tuple[Leaf, ...]
+    statics: tuple[Static, ...]
+
+    @staticmethod
+    def of(jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "tuple[Signature, list[Any]]":
+        """A call's signature and its arrays. Raises `Detour` for arguments that only jit can take, or refuse."""
+        info = jitted._jit_info
+        positions = {i + len(args) if i < 0 else i for i in info.static_argnums}
+        statics = [Static(i, type(value), value) for i, value in enumerate(args) if i in positions]
+        statics += [Static(k, type(kwargs[k]), kwargs[k]) for k in sorted(kwargs) if k in info.static_argnames]
+        dynamic = (
+            tuple(value for i, value in enumerate(args) if i not in positions),
+            {k: value for k, value in kwargs.items() if k not in info.static_argnames},
+        )
+        try:
+            values, tree = private.tracing_registry.flatten(dynamic)
+            signature = Signature(tree, tuple(map(Leaf.of, values)), tuple(statics))
+            hash(signature)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise Detour(f"its arguments have no signature ({summary(error)})") from error
+        return signature, values
+
+    def on(self, device: Any) -> "Signature":
+        """The signature of the same arguments, committed to a device."""
+        sharding = jax.sharding.make_single_device_sharding(device)
+        return self._replace(leaves=tuple(leaf._replace(sharding=sharding) for leaf in self.leaves))
+
+    def arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The call's arguments, with these values for its arrays."""
+        dynamic, kwargs = self.tree.unflatten(values)
+        args = list(dynamic)
+        for where, _, value in self.statics:
+            if isinstance(where, int):
+                args.insert(where, value)
+            else:
+                kwargs[where] = value
+        return args, kwargs
+
+    def abstract_arguments(self, jitted: Any) -> tuple[list[Any], dict[str, Any]]:
+        try:
+            args, kwargs = self.arguments([leaf.abstract() for leaf in self.leaves])
+            if Signature.of(jitted, args, kwargs)[0].tree == self.tree:
+                return args, kwargs
+        except Exception as error:
+            raise Detour(f"a pytree among its arguments takes only real arrays ({summary(error)})") from error
+        raise Detour("a pytree among its arguments changes when it is rebuilt")
+
+    def describe(self, jitted: Any) -> dict[str, str]:
+        """Each argument in words, by its name, to tell people how two signatures differ."""
+        positional, keyword = self.tree.children()
+        trees: list[Any] = positional.children()
+        named = dict(zip(keyword.node_data()[1], keyword.children(), strict=True))
+        for static in self.statics:
+            if isinstance(static.where, int):
+                trees.insert(static.where, static)
+            else:
+                named[static.where] = static
+        leaves, words = iter(self.leaves), {}
+        for name, tree in [*zip(_parameter_names(jitted, len(trees)), trees, strict=True), *named.items()]:
+            if isinstance(tree, Static):
+                words[name] = _short(tree.value)
+            else:
+                _describe_tree(name, tree, leaves, words)
+        return words
+
+
+def _parameter_names(jitted: Any, count: int) -> list[str]:
+    parameters = getattr(jitted._jit_info.fun_signature, "parameters", {}).values()
+    names = [p.name for p in parameters if p.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    return names[:count] + [f"args[{i}]" for i in range(len(names), count)]
+
+
+def _describe_tree(name: str, tree: Any, leaves: Any, words: dict[str, str]) -> None:
+    if tree.node_data() is None:
+        words[name] = str(next(leaves))
+        return
+    (kind, data), children = tree.node_data(), tree.children()
+    words[name] = f"a {kind.__name__} of {len(children)}"
+    keys = data if kind is dict else getattr(kind, "_fields", range(len(children)))
+    for key, child in zip(keys, children, strict=False):
+        _describe_tree(f"{name}[{key!r}]", child, leaves, words)
+
+
+def _short(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 and " at 0x" not in text else f"a {type(value).__name__}"

@@ -1,0 +1,1 @@
+"""Keys: what a job's executable depends on, found without tracing it."""

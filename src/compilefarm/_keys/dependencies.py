@@ -1,0 +1,141 @@
+"""What a trace read from outside its objects, and whether that still holds.
+
+A set of dependencies maps `kind:name` to a digest of what was found. Values are never stored: they may be secrets.
+"""
+
+import functools
+import gc
+import importlib.machinery
+import os
+import stat
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .._digest import Hasher, digest
+from .._errors import Detour
+from . import packages
+from .fingerprint import fingerprint
+from .graph import Graph
+
+Dependencies = dict[str, str]
+
+_LABELS = {
+    "variable": "the environment variable {}",
+    "environment": "the environment",
+    "file": "the file {}",
+    "exists": "the existence of {}",
+    "stat": "the size or time of {}",
+    "folder": "the listing of {}",
+    "cwd": "the working folder",
+    "module": "the module {}",
+    "memo": "a value in the lru_cache of {}",
+}
+UNREADABLE = "unreadable"
+
+
+def _file(path: str) -> str:
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        return UNREADABLE
+    hasher = Hasher()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def _exists(path: str) -> str:
+    return f"{stat.S_IFMT(os.lstat(path).st_mode)} {stat.S_IFMT(os.stat(path).st_mode)}"
+
+
+def _module(name: str) -> str:
+    """What importing a module would give. One of the user's counts only until it is imported and has live state."""
+    if packages.is_installed(name):
+        return packages.identity(name.partition(".")[0])
+    if sys.modules.get(name) is not None:
+        return "imported"
+    spec = _find(name)
+    if spec is None:
+        return "absent"
+    return _file(spec.origin) if spec.has_location and spec.origin else "a folder"
+
+
+def _find(name: str) -> importlib.machinery.ModuleSpec | None:
+    """Find a module without importing the packages above it."""
+    parent, _, last = name.rpartition(".")
+    folders = None
+    if parent:
+        package = _find(parent) if parent not in sys.modules else None
+        folders = package.submodule_search_locations if package else getattr(sys.modules.get(parent), "__path__", None)
+        if not folders:
+            return None
+        return importlib.machinery.PathFinder.find_spec(last, list(folders))
+    return next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
+
+
+_OBSERVERS: dict[str, Callable[[str], Any]] = {
+    "variable": os.environ.get,
+    "environment": lambda _: sorted(os.environ.items()),
+    "file": _file,
+    "exists": _exists,
+    "stat": lambda path: (os.stat(path).st_size, os.stat(path).st_mtime_ns),
+    "folder": os.listdir,
+    "cwd": lambda _: os.getcwd(),
+    "module": _module,
+}
+
+
+def observe(dependency: str) -> str:
+    kind, _, name = dependency.partition(":")
+    try:
+        found = _OBSERVERS[kind](name)
+    except (OSError, ValueError) as error:
+        return type(error).__name__
+    return UNREADABLE if found is UNREADABLE else digest(repr(found))
+
+
+def memos(objects: list[Any]) -> Dependencies:
+    """What the `lru_cache`s among a job's objects hold.
+
+    A worker's start empty. If it computes a value that the parent holds differently, its answer is not the parent's.
+    """
+    found = {}
+    for index, function in enumerate(objects):
+        if type(function) is functools._lru_cache_wrapper:
+            for arguments, result in _held_by(function):
+                found[f"memo:{index} {_digest_of(arguments)} {function.__name__}"] = _digest_of(result)  # type: ignore[attr-defined]
+    return found
+
+
+def _held_by(function: Any) -> list[tuple[Any, Any]]:
+    size, referents = function.cache_info().currsize, gc.get_referents(function)
+    if function.cache_parameters()["maxsize"] is None:
+        return next(list(held.items()) for held in referents if type(held) is dict and held is not vars(function))
+    links = referents[1 : 1 + 3 * size]  # After its own type come a key, a result and a type for each entry.
+    return list(zip(links[::3], links[1::3], strict=True))
+
+
+def _digest_of(value: Any) -> str:
+    try:
+        return fingerprint(Graph(), {"": value}).digest
+    except Detour:
+        return f"{UNREADABLE} in {os.getpid()}"
+
+
+class Checker:
+    """Checks sets of dependencies against this process, looking at each file or variable once."""
+
+    def __init__(self) -> None:
+        self._observe = functools.cache(observe)
+
+    def broken(self, dependencies: Dependencies, objects: list[Any]) -> str | None:
+        """The first dependency that no longer holds, in words."""
+        held = memos(objects) if any(name.startswith("memo:") for name in dependencies) else {}
+        for dependency, recorded in dependencies.items():
+            kind, _, name = dependency.partition(":")
+            if kind == "memo":
+                if held.get(dependency, recorded) != recorded:
+                    return _LABELS[kind].format(name.rpartition(" ")[2])
+            elif kind not in _OBSERVERS or self._observe(dependency) != recorded:
+                return _LABELS.get(kind, dependency).format(name)
+        return None

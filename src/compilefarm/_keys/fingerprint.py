@@ -1,0 +1,69 @@
+"""The walk: one pass over everything that a job reaches, giving labelled digests and a number to each object."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from .._digest import Hasher, digest, digest_parts
+from .._errors import Detour, summary
+from . import packages, recipes
+from .graph import Graph, Node
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    digest: str
+    parts: dict[str, str]
+    # Equal fingerprints list corresponding objects at equal places, in whatever process they were taken.
+    objects: list[Any]
+    modules: frozenset[str]
+
+
+class _Part:
+    def __init__(self, name: str, label: str) -> None:
+        self.name, self.label, self.hasher, self.count = name, label, Hasher(), 0
+
+
+def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
+    """Raises `Detour`, naming the object, if the walk meets one that it cannot describe."""
+    parts = [_Part(label, label) for label in roots]
+    pending = list(zip(roots.values(), parts, strict=True))[::-1]
+    # An object met again is hashed as its place within its part, so a change in one part leaves the others alone.
+    places: dict[int, bytes] = {}
+    names: Counter[str] = Counter()
+    objects, modules = [], set()
+    while pending:
+        value, part = pending.pop()
+        node = _node(graph, value, part)
+        if node.tracked and (place := places.get(id(node))):
+            part.hasher.update(place)
+            continue
+        if node.name is not None:
+            names[node.name] += 1
+            part.hasher.update(b">")
+            part = _Part(f"{node.name}#{names[node.name]}", node.label)
+            parts.append(part)
+        if node.tracked:
+            part.count += 1
+            places[id(node)] = f"^{part.name}:{part.count};".encode()
+            objects.append(value)
+        if node.package:
+            modules.add(node.package)
+        part.hasher.update(b"=" + node.head)
+        pending += [(child, part) for child in reversed(node.children)]
+    installed = {f"the package {top}": packages.identity(top) for top in sorted({m.partition(".")[0] for m in modules})}
+    labelled: dict[str, str] = {}
+    for part in parts:
+        labelled[part.label] = digest(labelled.get(part.label, "") + part.hasher.hexdigest())
+    whole = digest_parts({part.name: part.hasher.hexdigest() for part in parts} | installed)
+    return Fingerprint(whole, labelled | installed, objects, frozenset(modules))
+
+
+def _node(graph: Graph, value: Any, part: _Part) -> Node:
+    try:
+        return graph.node(value)
+    except Detour:
+        raise
+    except Exception as error:
+        kind = recipes.type_name(value if isinstance(value, type) else type(value))
+        raise Detour(f"{part.label} holds a {kind}, which cannot be fingerprinted ({summary(error)})") from error

@@ -1,0 +1,280 @@
+"""Live objects as a graph of nodes. Each object is described once, however many jobs reach it."""
+
+import abc
+import enum
+import operator
+import struct
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .._digest import Hasher
+from .._jax import objects, pytrees
+from .._jax.signature import Leaf
+from . import libraries, makers, packages, recipes
+from .bindings import ABSENT, Binding, Bindings
+from .bytecode import code_digest, reach
+
+_ATOMS: dict[type, Callable[[Any], bytes]] = {
+    type(None): lambda _: b"N",
+    type(...): lambda _: b"E",
+    type(NotImplemented): lambda _: b"U",
+    bool: lambda value: b"T" if value else b"F",
+    int: lambda value: b"i%x;" % value,
+    float: lambda value: b"f" + struct.pack("<d", value),
+    complex: lambda value: b"c" + struct.pack("<dd", value.real, value.imag),
+    bytes: lambda value: b"b%d:%s" % (len(value), value),
+    str: lambda value: b"s%d:%s" % (len(value), value.encode(errors="surrogatepass")),
+}
+_SETS: dict[type, str] = {
+    set: "set",
+    frozenset: "frozenset",
+    makers.OrderedSet: "set",
+    makers.OrderedFrozenSet: "frozenset",
+}
+# Python makes and merges objects of these types as it likes, so their identity means nothing.
+_WITHOUT_IDENTITY = (
+    *(tuple, frozenset, range, slice, np.dtype, np.generic),
+    *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.GenericAlias, types.UnionType),
+)
+
+
+class Node:
+    """An object's own content, hashed, and the objects that it holds."""
+
+    __slots__ = ("children", "hasher", "head", "label", "name", "package", "tracked", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.children: list[Any] = []
+        self.tracked = True  # Whether it matters that two references are to the same object.
+        self.package: str | None = None
+        # A named node starts a part of its own. The name counts in the key; the label is only for people.
+        self.name: str | None = None
+        self.label = ""
+        self.hasher = Hasher()
+        self.head = b""
+
+    def add(self, *values: Any) -> None:
+        update = self.hasher.update
+        for value in values:
+            encode = _ATOMS.get(type(value))
+            if encode:
+                update(encode(value))
+            else:
+                update(b"@")
+                self.children.append(value)
+
+    def add_items(self, items: Iterable[tuple[Any, Any]]) -> None:
+        self.hasher.update(b"{")
+        for key, value in items:
+            # Wrappers copy `__module__` into their attributes, and a script's differs from the same file's when imported.
+            self.add(key, None if type(key) is str and key == "__module__" else value)
+        self.hasher.update(b"}")
+
+
+class _Unordered:
+    """A set whose order cannot matter."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self.items = sorted(items, key=_rough_order)
+
+
+def _rough_order(item: Any) -> bytes:
+    """Any order would be sound. One that is the same in every process makes for more hits."""
+    if isinstance(item, tuple):
+        return b"".join(map(_rough_order, item))
+    name = item.name if isinstance(item, enum.Enum) else getattr(item, "__qualname__", None) if callable(item) else item
+    return _ATOMS[type(name)](name) if type(name) in _ATOMS else b""
+
+
+def _unordered(value: Any) -> Any:
+    return _Unordered(value) if type(value) in _SETS else value
+
+
+class Graph:
+    """A snapshot of the objects described so far. Make a new one whenever they may have changed."""
+
+    def __init__(self, absent: frozenset[str] | None = None) -> None:
+        self.bindings = Bindings(absent)
+        self._nodes: dict[int, Node] = {}
+        self._cells: dict[int, tuple[str, bool]] = {}
+
+    def node(self, value: Any) -> Node:
+        node = self._nodes.get(id(value))
+        if node is None:
+            if attribute := libraries.STANDS_FOR.get(recipes.type_name(type(value))):
+                return self.node(getattr(value, attribute))
+            node = Node(value)
+            self._describe(node, value)
+            node.head = node.hasher.digest()
+            del node.hasher
+            self._nodes[id(value)] = node
+        return node
+
+    def _describe(self, node: Node, value: Any) -> None:
+        kind = type(value)
+        if kind in _ATOMS or kind is tuple or kind is list:
+            node.tracked = kind is list
+            node.add(kind.__name__, *((value,) if kind in _ATOMS else value))
+        elif kind is dict:
+            self._dict(node, value)
+        elif kind is Binding:
+            self._binding(node, value)
+        elif kind is Leaf and value.sharding is None and isinstance(value.dtype, np.dtype):
+            node.tracked = False
+            node.add("leaf", value.dtype, value.weak_type, *value.shape)
+        elif kind in _SETS or kind is _Unordered:
+            node.tracked = _SETS.get(kind) == "set"
+            node.add(_SETS.get(kind, "unordered"), *(value.items if kind is _Unordered else value))
+        elif kind is types.CellType:
+            self._cell(node, value)
+        elif kind is types.CodeType:
+            node.tracked = False
+            node.add("code", code_digest(value))
+        elif kind is np.ndarray and not value.dtype.hasobject:
+            self._array(node, value)
+        elif isinstance(value, types.ModuleType):
+            self._module(node, value)
+        elif callable(value) and (name := packages.installed_name(value)):
+            self._installed(node, value, name)
+        elif isinstance(value, type):
+            self._class(node, value)
+        elif kind is types.FunctionType and not recipes.is_single_dispatch(value):
+            self._function(node, value)
+        else:
+            self._instance(node, value)
+
+    def _dict(self, node: Node, value: dict[Any, Any]) -> None:
+        if value is sys.modules:
+            raise TypeError("it holds every module")
+        if not all(type(key) in _ATOMS or key in value for key in value):
+            raise TypeError("the hash of one of its keys has changed")
+        node.add_items(value.items())
+
+    def _binding(self, node: Node, binding: Binding) -> None:
+        node.name, node.label = (
+            binding.name,
+            f"`{binding.home}.{binding.name}`" if binding.home else f"`{binding.name}`",
+        )
+        if binding.value is ABSENT:
+            node.add("absent")
+            if not binding.home and packages.is_installed(binding.name):
+                node.package = binding.name
+        elif binding.passed_through:
+            node.package = packages.installed_home(packages.namespace(binding.value))
+            node.add("module", node.package)
+        else:
+            node.add("variable", _unordered(binding.value) if binding.unordered else binding.value)
+
+    def _cell(self, node: Node, cell: types.CellType) -> None:
+        label, unordered = self._cells.get(id(cell), ("", False))
+        if label:
+            node.name, node.label = "cell", label
+        try:
+            node.add("cell", _unordered(cell.cell_contents) if unordered else cell.cell_contents)
+        except ValueError:
+            node.add("empty cell")
+
+    def _array(self, node: Node, array: np.ndarray[Any, Any]) -> None:
+        fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+        node.add("array", array.dtype, fortran, *array.shape)
+        array = array.T if fortran else array
+        pieces: Any = [array]
+        if not array.flags.c_contiguous:
+            pieces = np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=1 << 18)
+        node.hasher.update(b"[")
+        for piece in pieces if array.nbytes else ():
+            node.hasher.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8))
+
+    def _module(self, node: Node, module: types.ModuleType) -> None:
+        namespace = packages.namespace(module)
+        node.package = packages.installed_home(namespace)
+        node.add("module", node.package, *(() if node.package else self.bindings.of_namespace(namespace)))
+
+    def _installed(self, node: Node, value: Any, name: packages.Name) -> None:
+        node.package, node.tracked = name[0], False
+        node.add("installed", *name, len(packages.layers(value)))
+        if isinstance(value, type):
+            # What the user has added to an installed class. A worker's copy lacks it, so such a job goes local.
+            registration = pytrees.registration(value) or ()
+            patches = [member for cls in value.__mro__ if recipes.is_python_class(cls) for member in vars(cls).values()]
+            node.add(bool(registration), *filter(packages.is_users_function, [*patches, *registration]))
+            node.tracked = bool(node.children)
+
+    def _class(self, node: Node, cls: type) -> None:
+        if recipe := recipes.class_recipe(cls):
+            node.add("recipe", *recipe)
+            return
+        if not recipes.is_python_class(cls):
+            if not packages.is_installed(cls.__module__):
+                raise TypeError("it is native code that no installed package provides")
+            node.package = cls.__module__
+            node.add("native class", recipes.type_name(cls))
+            return
+        node.name, node.label = cls.__qualname__, f"class `{cls.__qualname__}`"
+        namespace = recipes.class_namespace(cls)
+        if "__dataclass_fields__" in namespace:  # Its generated docstring can hold an address.
+            namespace.pop("__doc__", None)
+        node.add("class", cls.__name__, type(cls), cls.__bases__, pytrees.registration(cls))
+        node.add_items(
+            (name, _unordered(value) if name.startswith("__") else value)
+            for name, value in sorted(namespace.items(), key=operator.itemgetter(0))
+        )
+        if isinstance(cls, abc.ABCMeta):
+            node.add(_Unordered(recipes.virtual_subclasses(cls)))
+
+    def _function(self, node: Node, function: types.FunctionType) -> None:
+        code, home = function.__code__, packages.installed_home(function.__globals__)
+        node.package = home
+        node.add(
+            "function", home, code_digest(code), function.__name__, function.__qualname__, function.__doc__ is None
+        )
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            label = "" if home else f"`{name}` in the closure of `{function.__qualname__}`"
+            self._cells.setdefault(id(cell), (label, home is not None and home.startswith("jax.")))
+        node.add(function.__defaults__, function.__closure__)
+        node.add_items((function.__kwdefaults__ or {}).items())
+        node.add_items(vars(function).items())
+        if home is None:
+            node.name, node.label = code.co_qualname, f"the code or defaults of `{code.co_qualname}`"
+            node.add_items(function.__annotations__.items())
+            node.add(*self.bindings.of_function(function))
+            if reach(code).iterates_a_new_set:
+                node.add(_HASH_SEED)
+
+    def _instance(self, node: Node, value: Any) -> None:
+        if recipe := recipes.ambient(value):
+            node.tracked = False
+            node.add("ambient", *recipe[1])
+            return
+        if name := recipes.singleton_name(value):
+            node.package = name[0]
+            node.add("singleton", *name)
+            if objects.is_primitive(value):
+                return
+        maker, arguments, state, items, pairs, setter = (*recipes.recipe(value), None, None, None, None)[:6]
+        if maker is makers.logger:  # Its name is usually a module's.
+            arguments = arguments[:2]
+        elif objects.is_value(value):
+            arguments = _without_set_order(arguments)
+        is_value = isinstance(value, _WITHOUT_IDENTITY) or objects.is_value(value) or type(value).__module__ == "typing"
+        node.tracked = not is_value or (isinstance(value, tuple) and bool(recipes.attributes(value)))
+        node.add("recipe", maker, arguments, state, setter, tuple(items or ()), tuple(pairs or ()))
+        kind = type(value)
+        if maker is not makers.blank and recipes.is_python_class(kind) and not packages.installed_name(kind):
+            # A subclass of the user's may hold more than its installed base knows to pickle.
+            node.add(kind)
+            node.add_items(recipes.attributes(value).items())
+
+
+def _without_set_order(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _without_set_order(item) for key, item in value.items()}
+    return tuple(map(_without_set_order, value)) if type(value) is tuple else _unordered(value)
+
+
+_HASH_SEED = Binding(None, "", "the order of a set (PYTHONHASHSEED)", hash("compilefarm"))

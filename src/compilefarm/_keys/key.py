@@ -1,0 +1,116 @@
+"""The function key: a job's fingerprint, its context and the target, found without tracing."""
+
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from .._digest import digest, digest_parts
+from .._jax import context as jax_context
+from .._jax import target as jax_target
+from .._jax.context import Context
+from .._jax.signature import Signature
+from . import libraries, packages
+from .fingerprint import Fingerprint, fingerprint
+from .graph import Graph
+
+# Raise this when a change could make an old key stand for something else.
+_KEY_VERSION = "1"
+
+
+@functools.cache
+def _target(backend: Any) -> dict[str, str]:
+    # Two builds of jaxlib or of a device plugin may share a version number.
+    builds = [packages.identity(top) for top in ("jax", *_plugins()) if packages.is_installed(top)]
+    return jax_target.target() | {"the build of JAX or its plugins": digest(" ".join(builds))}
+
+
+def _plugins() -> list[str]:
+
+    tops = {name for name in sys.modules.copy() if "." not in name}
+    return sorted(top for top in tops if top.startswith(("jax_plugins", "jax_cuda", "jax_rocm", "libtpu")))
+
+
+def target() -> dict[str, str]:
+    return _target(jax.local_devices()[0].client)
+
+
+def program_key(parts: dict[str, str]) -> str:
+    return digest_parts(parts | target() | {"version": _KEY_VERSION})
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a worker must see exactly as the parent did."""
+
+    fingerprint: Fingerprint
+    library_state: dict[libraries.State, Any]
+    # The context, as labelled parts.
+    setting: dict[str, str]
+
+    @property
+    def digest(self) -> str:
+        return digest(self.fingerprint.digest + digest_parts(self.setting))
+
+    @property
+    def parts(self) -> dict[str, str]:
+        return self.fingerprint.parts | self.setting
+
+
+class Observer:
+    """Takes snapshots of jobs under one context. It assumes that nothing changes while it is in use."""
+
+    def __init__(self, context: Context, absent: frozenset[str] | None = None) -> None:
+        self.context, self.graph = context, Graph(absent)
+        self._settings: dict[frozenset[str], tuple[dict[libraries.State, Any], dict[str, str]]] = {}
+
+    def snapshot(self, jitted: Any, signature: Signature) -> Snapshot:
+        found = fingerprint(self.graph, {"the function": jitted, "the signature": signature})
+        if found.modules not in self._settings:
+            self._settings[found.modules] = self._setting(found.modules)
+        return Snapshot(found, *self._settings[found.modules])
+
+    def _setting(self, modules: frozenset[str]) -> tuple[dict[libraries.State, Any], dict[str, str]]:
+        tops = {module.partition(".")[0] for module in modules}
+        reached = tops.union(*map(packages.requirements, tops))
+        state = libraries.current(reached)
+        parts = self._context_parts | {item.label: self._spell(value) for item, value in state.items()}
+        return state, parts | {f"${name}": digest(value) for name, value in libraries.variables(reached).items()}
+
+    @functools.cached_property
+    def _context_parts(self) -> dict[str, str]:
+        context = self.context
+        values = {name: value for name, value in context.options.items() if jax_context.affects_results(name)}
+        values = dict(sorted((values | context.scopes).items()))
+        values |= {"the `with mesh:` context": context.legacy_mesh, "a user context": context.foreign}
+        return {name: self._spell(value) for name, value in values.items()}
+
+    def _spell(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int, float, str):
+            return repr(value)
+        return fingerprint(self.graph, {"the context": value}).digest
+
+
+def surroundings(salt: str | None) -> dict[str, str]:
+    """The parts of a function key that no worker has to match."""
+    devices = f"{jax.device_count()} in {jax.process_count()} process(es)"
+    return target() | {"the number of devices": devices, "the salt": digest(repr(salt)), "version": _KEY_VERSION}
+
+
+def function_key(snapshot: Snapshot, around: dict[str, str]) -> str:
+    return digest(snapshot.digest + digest_parts(around))
+
+
+def differences(old: dict[str, str], new: dict[str, str], most: int = 4) -> str:
+    """How two sets of labelled parts differ, in words."""
+    changed = [_change(label, old[label], value) for label, value in new.items() if old.get(label, value) != value]
+    changed = changed or [f"{label} is new" for label in new if label not in old]
+    changed = changed or [f"{label} is gone" for label in old if label not in new]
+    return "; ".join(changed[:most]) + (f"; and {len(changed) - most} more" if len(changed) > most else "")
+
+
+def _change(label: str, old: str, new: str) -> str:
+    is_digest = any(len(value) == 32 and value.isalnum() for value in (old, new))
+    return f"{label} changed" if is_digest else f"{label} changed from {old} to {new}"

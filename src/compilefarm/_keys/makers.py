@@ -1,0 +1,113 @@
+"""The functions that recipes call to make an object again. Stored pickles name them, so they keep their names."""
+
+import contextvars
+import functools
+import io
+import logging
+import sys
+import threading
+import typing
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .. import _process
+from . import packages
+
+
+def same(value: Any) -> Any:
+    return value
+
+
+def blank(cls: type, base: Any, *value: Any) -> Any:
+    """An instance on which none of its class's code has run."""
+    return base.__new__(cls, *value)
+
+
+def fill(instance: Any, state: tuple[Any, ...]) -> None:
+    base, contents, attributes, slots = state
+    for name, value in slots.items():
+        _slot(type(instance), name).__set__(instance, value)
+    if attributes:
+        base.__getattribute__(instance, "__dict__").update(attributes)
+    if contents is not None:
+        base.clear(instance)
+        if issubclass(base, dict):
+            for key, value in contents.items():
+                base.__setitem__(instance, key, value)
+        else:
+            (base.extend if base is list else base.update)(instance, contents)
+
+
+def _slot(cls: type, name: str) -> Any:
+    return next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
+
+
+class _InOrder:
+    """A set that iterates as it did in the process it came from, which had another hash seed."""
+
+    order: list[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        present: Any = super().__iter__()  # type: ignore[misc]
+        return iter(dict.fromkeys([*(item for item in self.order if item in self), *present]))  # type: ignore[attr-defined]
+
+
+class OrderedSet(_InOrder, set[Any]):
+    pass
+
+
+class OrderedFrozenSet(_InOrder, frozenset[Any]):
+    pass
+
+
+def ordered_set(frozen: bool, items: Iterable[Any]) -> Any:
+    order = list(items)
+    plain = frozenset(order) if frozen else set(order)
+    if list(map(id, plain)) == list(map(id, order)) or not _process.is_worker:
+        return plain
+    ordered = OrderedFrozenSet(order) if frozen else OrderedSet(order)
+    ordered.order = order
+    return ordered
+
+
+def logger(level: int, disabled: bool, name: str = "") -> logging.Logger:
+    found = logging.getLogger(name)
+    if _process.is_worker:
+        found.setLevel(level)
+        found.disabled = disabled
+    return found
+
+
+def standard_stream(name: str) -> Any:
+    return getattr(sys, name)
+
+
+class Sink(io.StringIO):
+    """Stands for a file that is open for writing. If tracing writes to it, the job is traced where the file is."""
+
+
+def lock(reentrant: bool) -> Any:
+    return threading.RLock() if reentrant else threading.Lock()
+
+
+def memoised(function: Any, maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def single_dispatch(registry: dict[type, Any]) -> Any:
+    function = functools.singledispatch(registry[object])
+    for cls, implementation in registry.items():
+        function.register(cls, implementation)
+    return function
+
+
+def context_variable(name: str, *value: Any) -> contextvars.ContextVar[Any]:
+    return contextvars.ContextVar(name, default=value[0]) if value else contextvars.ContextVar(name)
+
+
+def type_variable(kind: str, name: str, *value: Any) -> Any:
+    return getattr(typing, kind)(name, *value)
+
+
+def new(module: str, factory: str) -> Any:
+    return packages.lookup(module, factory)()

@@ -1,0 +1,225 @@
+"""Any object as a recipe, in the form of `__reduce__`. The walk hashes the recipe and the pickler sends it.
+
+Sharing one description is what makes the key sound: whatever a worker can see of an object has been hashed.
+"""
+
+import abc
+import collections
+import contextvars
+import copyreg
+import enum
+import functools
+import io
+import logging
+import os
+import random
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from .._jax import objects
+from . import libraries, makers, packages
+
+Recipe = tuple[Any, ...]
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_VALUES = (tuple, frozenset, str, bytes, int, float, complex)
+_CONTAINERS = (list, set, dict, collections.OrderedDict)
+_PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
+_SINGLE_DISPATCH = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
+
+
+def _memoised(function: Any) -> Recipe:
+    parameters = function.cache_parameters()
+    return makers.memoised, (function.__wrapped__, parameters["maxsize"], parameters["typed"])
+
+
+def _context_variable(variable: contextvars.ContextVar[Any]) -> Recipe:
+    try:
+        return makers.context_variable, (variable.name, variable.get())
+    except LookupError:
+        return makers.context_variable, (variable.name,)
+
+
+def _type_variable(variable: Any) -> Recipe:
+    value = (variable.__value__,) if hasattr(variable, "__value__") else ()
+    return makers.type_variable, (type(variable).__name__, variable.__name__, *value)
+
+
+def _stream(stream: Any) -> Recipe:
+    if stream.closed or not stream.readable():
+        return makers.Sink, ()
+    raise TypeError("it is open for reading")
+
+
+# Objects whose state is bookkeeping, or that pickle does not know, by the name of their type.
+_RULES: dict[str, Callable[[Any], Recipe]] = {
+    "_thread.lock": lambda _: (makers.lock, (False,)),
+    "_thread.RLock": lambda _: (makers.lock, (True,)),
+    "_io.TextIOWrapper": _stream,
+    "_io.BufferedWriter": _stream,
+    "_io.FileIO": _stream,
+    f"{makers.__name__}.Sink": lambda sink: (makers.Sink, (sink.getvalue(),) if sink.getvalue() else ()),
+    "functools._lru_cache_wrapper": _memoised,
+    "_contextvars.ContextVar": _context_variable,
+    "weakref.ReferenceType": lambda reference: (weakref.ref, (reference(),)),
+    "weakref.WeakKeyDictionary": lambda table: (weakref.WeakKeyDictionary, (), None, None, iter(table.items())),
+    "weakref.WeakValueDictionary": lambda table: (weakref.WeakValueDictionary, (), None, None, iter(table.items())),
+    "typing.ForwardRef": lambda reference: (type(reference), (reference.__forward_arg__,)),
+    "typing.TypeVar": _type_variable,
+    "typing.ParamSpec": _type_variable,
+    "typing.TypeVarTuple": _type_variable,
+    "typing.TypeAliasType": _type_variable,
+    **libraries.RULES,
+}
+
+
+def type_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def is_single_dispatch(function: types.FunctionType) -> bool:
+    return function.__code__ is _SINGLE_DISPATCH
+
+
+def is_python_class(cls: type) -> bool:
+    """Whether a class adds nothing to its instances but attributes."""
+    made_in_c = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not made_in_c
+
+
+def ambient(value: Any) -> Recipe | None:
+    """Objects of which each process has its own. Their use is watched while tracing, not counted in advance."""
+    if value is sys.stdout or value is sys.stderr:
+        return makers.standard_stream, ("stdout" if value is sys.stdout else "stderr",)
+    if value is os.environ:
+        return packages.lookup, ("os", "environ")
+    if value is random._inst:  # type: ignore[attr-defined]
+        return packages.lookup, ("random", "_inst")
+    if type(value).__name__ == "RandomState" and value is packages.lookup("numpy.random.mtrand", "_rand"):
+        return packages.lookup, ("numpy.random.mtrand", "_rand")
+    return None
+
+
+def recipe(value: Any) -> Recipe:
+    """Raises if the object has state that cannot be read."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        return makers.single_dispatch, (dict(value.registry),)
+    if rule := _RULES.get(type_name(kind)):
+        return rule(value)
+    if isinstance(value, logging.Logger):
+        return makers.logger, (value.getEffectiveLevel(), value.disabled, "" if value is logging.root else value.name)
+    if found := objects.recipe(value):
+        return found
+    if kind is types.MethodType:
+        return types.MethodType, (value.__func__, value.__self__)
+    if kind is types.BuiltinFunctionType and isinstance(value.__self__, types.ModuleType):
+        raise TypeError("it is native code that no installed package provides")
+    if objects.is_primitive(value):
+        raise TypeError("its rules are in JAX's tables")
+    is_users = packages.installed_name(kind) is None and is_python_class(kind)
+    if not is_users and (reducer := cloudpickle.Pickler.dispatch_table.get(kind)):
+        return tuple(reducer(value))
+    base = next(cls for cls in kind.__mro__ if not is_python_class(cls))
+    readable = base in (object, threading.local, *_VALUES, *_CONTAINERS)
+    # The user's pickling hooks may leave out state that tracing reads. Installed code knows its own objects best.
+    hooked = any(_has_hooks(cls) and packages.installed_name(cls) for cls in kind.__mro__)
+    if readable and (not hooked or (is_users and isinstance(value, enum.Enum))):
+        return _as_it_is(value, base)
+    reduced = value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return _as_it_is(value, base) if readable else _by_name(value, reduced)
+    return tuple(reduced)
+
+
+def _has_hooks(cls: type) -> bool:
+    return is_python_class(cls) and any(hook in vars(cls) for hook in _PICKLING_HOOKS)
+
+
+def _by_name(value: Any, name: str) -> Recipe:
+    if found := packages.variable_holding(value, anywhere=True):
+        return packages.lookup, found
+    raise TypeError(f"no installed module holds {name}")
+
+
+def _as_it_is(value: Any, base: Any) -> Recipe:
+    kind = type(value)
+    if base in _VALUES:
+        content = base(base.__iter__(value)) if base in (tuple, frozenset) else base.__getnewargs__(value)[0]
+        arguments = (content,) if base is not complex else complex.__getnewargs__(value)
+    else:
+        arguments = ()
+    contents = None
+    if base in _CONTAINERS:
+        contents = dict(base.items(value)) if issubclass(base, dict) else list(base.__iter__(value))
+    slots = {}
+    for cls in kind.__mro__:
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, types.MemberDescriptorType) and _is_filled(slot, value):
+                slots[name] = slot.__get__(value)
+    state = base, contents, dict(attributes(value, base)), slots
+    return makers.blank, (kind, base, *arguments), state, None, None, makers.fill
+
+
+def attributes(value: Any, base: Any = object) -> dict[str, Any]:
+    try:
+        found: dict[str, Any] = base.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return found
+
+
+def _is_filled(slot: Any, value: Any) -> bool:
+    try:
+        slot.__get__(value)
+    except AttributeError:
+        return False
+    return True
+
+
+def class_recipe(cls: type) -> Recipe | None:
+    """For classes whose metaclass says how to pickle them."""
+    reducer = copyreg.dispatch_table.get(type(cls))
+    reduced = reducer(cls) if reducer else None
+    return tuple(reduced) if isinstance(reduced, tuple) else None
+
+
+def class_namespace(cls: type) -> dict[str, Any]:
+    """A class's own attributes, less those that Python makes or keeps for itself."""
+    own = (types.MemberDescriptorType, types.GetSetDescriptorType)
+    return {
+        name: value
+        for name, value in vars(cls).items()
+        if name not in ("__slotnames__", "_abc_impl", "__firstlineno__")
+        and not (isinstance(value, own) and value.__objclass__ is cls)
+        and not (name == "__annotations__" and not value)  # Reading it creates it.
+    }
+
+
+def singleton_name(value: Any) -> packages.Name | None:
+    """The name under which installed code keeps this very object, for objects whose identity may be their meaning."""
+    kind = type(value)
+    if isinstance(value, _VALUES) or objects.is_value(value) or packages.installed_name(kind) is None:
+        return None
+    if kind is object or objects.is_primitive(value):
+        return packages.variable_holding(value, anywhere=True)
+    if not is_python_class(kind) or isinstance(value, logging.Logger | enum.Enum):
+        return None
+    stateless = kind.__basicsize__ <= _Plain.__basicsize__ and not attributes(value) and not hasattr(kind, "__slots__")
+    return packages.variable_holding(value, anywhere=stateless)
+
+
+class _Plain:
+    pass
+
+
+def virtual_subclasses(cls: type) -> list[type]:
+    """The classes given to an abstract class's `register`."""
+    references = abc._get_dump(cls)[0]  # type: ignore[attr-defined]
+    return [subclass for reference in references if (subclass := reference())]

@@ -1,0 +1,1 @@
+"""Functions out to a worker, and the parent's own objects back."""

@@ -1,0 +1,211 @@
+"""Pickles the user's code by value, with just the globals that it names, and installed code by name."""
+
+import abc
+import importlib
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from .._jax import pytrees
+from .._keys import libraries, makers, packages, recipes
+from .._keys.bindings import ABSENT, MODULE_NOTES, Binding, Bindings
+from . import arrival
+from .arrival import Arrival
+
+_FUNCTION_STATE = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_SEEDED = ("__module__", "__slots__", "__orig_bases__")
+_SETS = (set, frozenset, makers.OrderedSet, makers.OrderedFrozenSet)
+
+
+class _Recipe:
+    """Pickles as the result of a call."""
+
+    def __init__(self, *recipe: Any) -> None:
+        self.recipe = recipe
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """With `known`, those objects are written as their places in that list, for a reader that has its own."""
+
+    def __init__(
+        self,
+        file: io.BytesIO,
+        bindings: Bindings,
+        known: Sequence[Any] | None = None,
+        buffers: Callable[[pickle.PickleBuffer], Any] | None = None,
+    ) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffers)
+        self._bindings = bindings
+        self._is_reply = known is not None
+        self._places: dict[int, Any] = {}
+        for place, value in enumerate(known or ()):
+            self._places[id(value)] = place
+            if type(value) is types.FunctionType:
+                self._places.setdefault(id(value.__globals__), ("globals", place))
+        self._stand_ins: dict[int, tuple[Any, _Recipe]] = {}
+        self._unsent: list[Binding] = []
+        self._sent: set[Binding] = set()
+
+    def dump_with_globals(self, value: Any) -> None:
+        """Globals follow the value, in rounds. That keeps the recursion shallow, and most cycles out of it."""
+        self.dump(value)
+        while self._unsent:
+            bindings = [binding for binding in dict.fromkeys(self._unsent) if binding not in self._sent]
+            self._unsent = []
+            self._sent.update(bindings)
+            self.dump([recipe for binding in bindings if (recipe := self._binding(binding))])
+        self.dump(None)
+
+    def persistent_id(self, value: Any) -> Any:
+        place = self._places.get(id(value))
+        if place is not None or type(value) not in _SETS or len(value) < 2:
+            return place
+        # Pickle asks about sets in no other way.
+        if id(value) not in self._stand_ins:
+            recipe = _Recipe(makers.ordered_set, (isinstance(value, frozenset), list(value)))
+            self._stand_ins[id(value)] = value, recipe
+        return ("value", self._stand_ins[id(value)][1])
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is _Recipe:
+            return value.recipe
+        if kind is np.ndarray or kind is types.CodeType:
+            return NotImplemented
+        if kind is types.CellType:
+            return self._cell(value)
+        if isinstance(value, types.ModuleType):
+            return self._module(value)
+        if attribute := libraries.STANDS_FOR.get(recipes.type_name(kind)):
+            return makers.same, (getattr(value, attribute),)
+        is_code = kind is types.FunctionType or isinstance(value, type)
+        if callable(value) and (name := packages.installed_name(value)):
+            return NotImplemented if is_code else (packages.lookup, name)
+        if (
+            is_code
+            and self._is_reply
+            and (name := _own_name(value))
+            and not isinstance(sys.modules[name[0]], arrival.Stub)
+        ):
+            return packages.lookup, name  # From a module that tracing imported.
+        if isinstance(value, type):
+            return self._class(value)
+        if kind is types.FunctionType and not recipes.is_single_dispatch(value):
+            return self._function(value)
+        if recipe := recipes.ambient(value):
+            return recipe
+        if name := recipes.singleton_name(value):
+            return packages.lookup, name
+        return recipes.recipe(value)
+
+    def _binding(self, binding: Binding) -> _Recipe | None:
+        if binding.value is ABSENT:
+            return None
+        value = self._namespace(packages.namespace(binding.value)) if binding.passed_through else binding.value
+        if binding.owner is None:
+            return value if binding.passed_through else None
+        return _Recipe(arrival.bind, (self._namespace(binding.owner), binding.name, value))
+
+    def _namespace(self, namespace: dict[str, Any]) -> Any:
+        """What stands for a namespace: the module that it belongs to, imported or made as a stub."""
+        if id(namespace) not in self._stand_ins:
+            name = packages.module_of(namespace)
+            if name and (self._is_reply or packages.is_installed(name)):
+                recipe = _Recipe(importlib.import_module, (name,))
+            else:
+                notes = {note: namespace[note] for note in MODULE_NOTES if note in namespace}
+                if "__path__" in notes:
+                    notes["__path__"] = list(notes["__path__"])
+                recipe = _Recipe(arrival.make_module, (notes, tuple(namespace), name is not None))
+            self._stand_ins[id(namespace)] = namespace, recipe
+        return self._stand_ins[id(namespace)][1]
+
+    def _module(self, module: types.ModuleType) -> Any:
+        namespace = packages.namespace(module)
+        recipe = self._namespace(namespace)
+        if recipe.recipe[0] is arrival.make_module:
+            self._unsent += self._bindings.of_namespace(namespace)
+        return makers.same, (recipe,)
+
+    def _cell(self, cell: types.CellType) -> Any:
+        try:
+            return arrival.make_cell, (), (cell.cell_contents,), None, None, arrival.fill_cell
+        except ValueError:
+            return arrival.make_cell, ()
+
+    def _function(self, function: types.FunctionType) -> Any:
+        state = {name: getattr(function, name) for name in _FUNCTION_STATE}
+        home = (
+            function.__globals__ if id(function.__globals__) in self._places else self._namespace(function.__globals__)
+        )
+        if isinstance(home, _Recipe) and home.recipe[0] is arrival.make_module:
+            self._unsent += self._bindings.of_function(function)
+            state["__annotations__"] = function.__annotations__
+        arguments = function.__code__, home, function.__name__, function.__closure__, _own_name(function)
+        return arrival.make_function, arguments, (state, dict(vars(function))), None, None, arrival.fill_function
+
+    def _class(self, cls: type) -> Any:
+        if recipe := recipes.class_recipe(cls):
+            return recipe
+        if not recipes.is_python_class(cls):
+            return super().reducer_override(cls)
+        namespace = recipes.class_namespace(cls)
+        seed = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+        seed |= {name: namespace[name] for name in _SEEDED if name in namespace}
+        fields = {
+            name: (field.type, {key: item for key, item in field.metadata.items() if isinstance(item, bool)})
+            for name, field in namespace.get("__dataclass_fields__", {}).items()
+            if name in namespace.get("__annotations__", ())
+        }
+        subclasses = recipes.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else []
+        state = namespace, pytrees.registration(cls), subclasses
+        arguments = type(cls), cls.__name__, cls.__bases__, seed, fields, _own_name(cls)
+        return arrival.make_class, arguments, state, None, None, arrival.fill_class
+
+
+def _own_name(value: Any) -> packages.Name | None:
+    """Where a function or class can be found in this process, if it is defined at the top of a module."""
+    found: Any = sys.modules.get(value.__module__)
+    for attribute in value.__qualname__.split("."):
+        found = recipes.attributes(found, type if isinstance(found, type) else object).get(attribute)
+    return (value.__module__, value.__qualname__) if found is value else None
+
+
+class _Unpickler(pickle.Unpickler):
+    known: Sequence[Any]
+
+    def persistent_load(self, reference: Any) -> Any:
+        if isinstance(reference, int):
+            return self.known[reference]
+        kind, value = reference
+        return self.known[value].__globals__ if kind == "globals" else value
+
+
+def dumps(
+    value: Any, bindings: Bindings | None = None, known: Sequence[Any] | None = None, buffers: Any = None
+) -> bytes:
+    file = io.BytesIO()
+    Pickler(file, bindings or Bindings(), known, buffers).dump_with_globals(value)
+    return file.getvalue()
+
+
+def loads(data: bytes, how: Arrival | None = None, known: Sequence[Any] = (), buffers: Sequence[Any] = ()) -> Any:
+    how = how or Arrival()
+    unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
+    unpickler.known = known
+    token = arrival.current.set(how)
+    try:
+        value = unpickler.load()
+        while unpickler.load() is not None:
+            pass
+    finally:
+        arrival.current.reset(token)
+    for stub in how.stubs:
+        arrival.restore_order(stub)
+    return value

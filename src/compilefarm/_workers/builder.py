@@ -1,0 +1,216 @@
+"""One job inside a worker: unpack, check, trace, check again, compile, and pack the answer."""
+
+import collections
+import contextlib
+import os
+import random
+import resource
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .._cache.programs import Supplier
+from .._cache.store import Store
+from .._digest import digest_parts
+from .._errors import Detour, summary
+from .._jax import context, devices, program
+from .._jax.context import Context
+from .._keys import dependencies, key, libraries, packages
+from .._keys.key import Observer, Snapshot
+from .._keys.recorder import Recorder
+from .._shipping import pickler
+from .._shipping.arrival import Arrival
+from .messages import Built, Outdated, Parcel, Raised, Refused, Setting, Startup, Task
+
+
+def set_environment(wanted: dict[str, str]) -> None:
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted)
+
+
+def ambient_state() -> dict[str, Any]:
+    """What tracing can change in a process without going through any object that the walk reached."""
+    numpy_state = np.random.get_state(legacy=False)["state"]
+    return {
+        "the global state of `random`": random.getstate(),
+        "the global state of `numpy.random`": [np.asarray(part).tobytes() for part in numpy_state.values()],
+        "the environment": dict(os.environ._data),  # type: ignore[attr-defined]
+        "the working folder": os.getcwd(),
+    }
+
+
+class Builder:
+    def __init__(self, startup: Startup, announce: Callable[[str], None]) -> None:
+        self._announce = announce
+        self._recorder = Recorder()
+        self._recorder.on_import = self._check_import
+        self._epochs: dict[str, int] = collections.defaultdict(context.new_epoch)
+        self._own_modules = {name: sys.modules[name] for name in packages.users_modules()}
+        self._setting: Setting | None = None
+        self._parcel: Parcel | None = None
+        self._arrival = Arrival()
+        self._stubs: set[str] = set()
+        self._objects: list[Any] = []
+        self._seconds: dict[str, float] = {}
+        if startup.devices:
+            doubt = "tracing asked for the list of devices, and its worker sees only some"
+            devices.stand_in_for(startup.devices, lambda: self._arrival.doubts.append(doubt))
+
+    def build(self, task: Task) -> Built | Refused | Raised | Outdated:
+        self._seconds, self._objects = {}, []
+        _reset_peak_memory()
+        try:
+            if task.setting is not self._setting:
+                self._enter(task.setting)
+            if dependencies.Checker().broken(self._recorder.by_installed_code, []):
+                return Outdated()
+            with self._context.applied(), warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("default")
+                outcome = self._build(task, caught)
+        except Detour as detour:
+            outcome = Refused(str(detour))
+        except BaseException as error:
+            outcome = Refused(self._arrival.doubts[0]) if self._arrival.doubts else self._raised(error)
+        if not isinstance(outcome, Built):
+            # Whatever went wrong may have left its mark on the function's objects or on this process.
+            self._setting = self._parcel = None
+            random.seed()
+            np.random.seed()
+        return outcome
+
+    def _enter(self, setting: Setting) -> None:
+        set_environment(setting.environment)
+        os.chdir(setting.folder)
+        sys.path[:], sys.argv[:] = setting.path, setting.argv
+        sys.setrecursionlimit(setting.recursion_limit)
+        sys.path_importer_cache.clear()
+        self._drop_users_modules()
+        if difference := key.differences(setting.target, key.target()):
+            raise Detour(f"a worker's target is not this process's: {difference} since the backend started here")
+        self._context: Context = pickler.loads(setting.context)
+        self._context.install()
+        self._store = Store(setting.cache)
+        self._setting, self._parcel = setting, None
+
+    def _drop_users_modules(self) -> None:
+        lazily_imported = [
+            name.removeprefix("module:") for name in self._recorder.by_users_code if name.startswith("module:")
+        ]
+        for name in [*self._stubs, *lazily_imported]:
+            if not packages.is_installed(name):
+                sys.modules.pop(name, None)
+        sys.modules.update(self._own_modules)
+        self._recorder.forget_users_code()
+        self._stubs = set()
+
+    def _unpack(self, parcel: Parcel) -> None:
+        self._drop_users_modules()
+        self._arrival = Arrival(install=True)
+        # A failed job may have written to arrays, which are views of these buffers; the first check would see that.
+        try:
+            self._jitted, self._jobs = pickler.loads(parcel.data, self._arrival, buffers=parcel.buffers)
+        except Exception as error:
+            raise Detour(f"a worker could not unpickle it ({summary(error)})") from error
+        finally:
+            self._stubs = {stub.__name__ for stub in self._arrival.stubs}
+        self._context.install()  # Importing a library may have defined an option, or set one.
+        self._parcel = parcel
+
+    def _check_import(self, name: str) -> None:
+        self._parcel = None  # The module's state is in no fingerprint, so no later job may see it.
+        if self._setting and name in self._setting.users_modules:
+            self._arrival.doubts.append(f"tracing imported `{name}` by a way that the key cannot follow")
+
+    def _observe(self, task: Task) -> Observer:
+        now = Context.current()
+        options = {name: now.options.get(name, value) for name, value in self._context.options.items()}
+        return Observer(Context(options, now.scopes, now.legacy_mesh, now.foreign), task.parcel.absent)
+
+    @contextlib.contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        self._announce(name)
+        started = time.perf_counter()
+        yield
+        self._seconds[name] = time.perf_counter() - started
+
+    def _build(self, task: Task, caught: list[warnings.WarningMessage]) -> Built | Refused:
+        with contextlib.ExitStack() as stack:
+            with self._stage("unpack"):
+                if task.parcel is not self._parcel:
+                    self._unpack(task.parcel)
+                signature, library_state = self._jobs[task.index]
+                stack.enter_context(libraries.applied(library_state))
+                before = self._observe(task).snapshot(self._jitted, signature)
+                if before.digest != task.digest:
+                    return Refused("a worker's copy of it is not the same", before.parts)
+                self._objects, ambient = before.fingerprint.objects, ambient_state()
+                caught.clear()
+            with context.tracing_in(self._epochs[digest_parts(before.setting)]):
+                with self._stage("trace"), self._recorder.recording():
+                    traced = program.trace(self._jitted, signature)
+                with self._stage("lower"), self._recorder.recording():
+                    lowered = program.Lowered(traced)
+            self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
+        supplier = Supplier(self._store, task.name)
+        with self._stage("compile"):
+            _, wiring = lowered.compile(supplier)
+        try:
+            if supplier.entry is None:
+                raise TypeError("XLA cannot serialize its executable")
+            packed = pickler.dumps(wiring, known=self._objects)
+        except Exception as error:
+            return Refused(f"its result cannot come back from a worker ({summary(error)})", compiled=supplier.compiled)
+        if not supplier.compiled:
+            self._seconds["reuse"] = self._seconds.pop("compile")
+        return Built(
+            program_key=supplier.key,
+            program=supplier.entry,
+            wiring=packed,
+            compiled=supplier.compiled,
+            dependencies=self._recorder.dependencies | dependencies.memos(self._objects),
+            unrepeatable=self._recorder.unrepeatable,
+            imports=self._recorder.imported if _has_foreign_calls(supplier.entry.header["custom_calls"]) else [],
+            warnings=[
+                (w.category.__module__, w.category.__qualname__, str(w.message), w.filename, w.lineno) for w in caught
+            ],
+            complaints=list(self._store.complaints),
+            seconds=self._seconds,
+            peak_memory=_peak_memory(),
+        )
+
+    def _require_unchanged(self, before: Snapshot, after: Snapshot, ambient: dict[str, Any]) -> None:
+        if self._arrival.doubts:
+            raise Detour(self._arrival.doubts[0])
+        if after.digest != before.digest:
+            raise Detour(f"tracing has side effects: {key.differences(before.parts, after.parts)}")
+        for label, value in ambient_state().items():
+            if value != ambient[label]:
+                raise Detour(f"tracing has side effects: {label} changed")
+
+    def _raised(self, error: BaseException) -> Raised:
+        try:
+            packed = pickler.dumps(error, known=self._objects)
+        except Exception:
+            packed = b""
+        final = not isinstance(error, Exception) or isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+        return Raised(packed, summary(error), "".join(traceback.format_exception(error)), final)
+
+
+def _has_foreign_calls(custom_calls: list[str]) -> bool:
+    """Whether loading may need a module that registers a target when it is imported."""
+    return any(not target.startswith(("lapack_", "xla_", "Sharding", "mhlo.", "stablehlo.")) for target in custom_calls)
+
+
+def _reset_peak_memory() -> None:
+    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as file:
+        file.write(b"5")
+
+
+def _peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

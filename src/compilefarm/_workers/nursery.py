@@ -1,0 +1,133 @@
+"""The nursery: a fresh interpreter that imports JAX, starts no backend, and so may fork workers in milliseconds.
+
+A request brings two sockets. The worker gets one. On the other the nursery reports the worker's pid and later its
+exit status, and the parent closes it to have the worker killed. So a parent that dies kills its workers.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from multiprocessing.connection import Connection, wait
+from typing import Any, NoReturn
+
+import multiprocess
+
+from .. import _process
+from .._jax import private
+from .._keys import libraries, packages
+from . import launch, worker
+
+_TICK = 0.5
+
+
+class _Nursery:
+    def __init__(self, control: socket.socket, parent: int) -> None:
+        self._control, self._parent = control, parent
+        self._workers: dict[Connection, Any] = {}
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+
+    def serve(self) -> NoReturn:
+        signal.set_wakeup_fd(self._bell.fileno())
+        for number in signal.SIGCHLD, signal.SIGTERM:
+            signal.signal(number, lambda *_: None)
+        try:
+            # A fork of the parent may keep its end of the sockets open, so watch the parent's id too.
+            while os.getppid() == self._parent:
+                ready = wait([self._control, self._alarm, *self._workers], _TICK)
+                if self._alarm in ready and signal.SIGTERM in self._alarm.recv(4096):
+                    break
+                for status in [
+                    status for status, process in self._workers.items() if status in ready or _ended(process)
+                ]:
+                    self._bury(status)
+                if self._control in ready and not self._start_worker():
+                    break
+        finally:
+            for process in self._workers.values():
+                _kill(process)
+            for status in list(self._workers):
+                self._bury(status)
+            os._exit(0)
+
+    def _start_worker(self) -> bool:
+        message, descriptors, _, _ = socket.recv_fds(self._control, 1, 2)
+        if not message:
+            return False
+        channel, status = (Connection(descriptor) for descriptor in descriptors)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        with channel, contextlib.suppress(EOFError, OSError):
+            _preload(json.loads(status.recv_bytes()))
+            process = (
+                self._fork(channel, status)
+                if sys.platform == "linux" and not private.backend_started()
+                else _spawn(channel)
+            )
+            self._workers[status] = process
+            status.send(process.pid)
+        return True
+
+    def _fork(self, channel: Connection, status: Connection) -> Any:
+        def run() -> None:
+            signal.set_wakeup_fd(-1)
+            for number in signal.SIGCHLD, signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+            for inherited in self._control, self._alarm, self._bell, status, *self._workers:
+                inherited.close()
+            worker.serve(channel, nursery)
+
+        nursery = os.getpid()
+        gc.freeze()  # A collection in the worker would otherwise write to, and so copy, every page of objects.
+        process = multiprocess.get_context("fork").Process(target=run)
+        process.start()
+        return process
+
+    def _bury(self, status: Connection) -> None:
+        process = self._workers.pop(status)
+        _kill(process)
+        if isinstance(process, subprocess.Popen):
+            code = process.wait()
+        else:
+            process.join()
+            code = process.exitcode
+            process.close()
+        with status, contextlib.suppress(OSError):
+            status.send(code)
+
+
+def _ended(process: Any) -> bool:
+    return (process.poll() if isinstance(process, subprocess.Popen) else process.exitcode) is not None
+
+
+def _kill(process: Any) -> None:
+    """Kill a worker, and whatever it left running in its process group."""
+    with contextlib.suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+
+
+def _spawn(channel: Connection) -> Any:
+    return launch.interpreter("worker", channel.fileno(), new_session=False)
+
+
+def _preload(modules: list[str]) -> None:
+    """Import libraries here, once, and not in every worker. A failure will show again in the worker."""
+    for name in modules:
+        top = name.partition(".")[0]
+        if name not in sys.modules and packages.requirements(top).isdisjoint(libraries.START_A_BACKEND):
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+
+
+def main(descriptor: int, parent: int) -> NoReturn:
+    _process.is_worker = True
+    os.set_inheritable(descriptor, False)
+    private.missing()  # This imports all of JAX that a worker will need.
+    _Nursery(socket.socket(fileno=descriptor), parent).serve()

@@ -1,0 +1,111 @@
+"""Packs what a worker needs: the caller's surroundings, a function with its signatures, and the right devices."""
+
+import os
+import pickle
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._errors import Detour, summary
+from .._jax import context, objects
+from .._jax.signature import Signature
+from .._keys import key, packages
+from .._keys.key import Observer, Snapshot
+from .._shipping import pickler
+from . import launch
+from .messages import Parcel, Setting, Startup
+
+_BACKEND_VARIABLES = ("XLA_", "CUDA_", "HIP_", "ROCR_", "NPROC", "PJRT_")
+_SMALL_BUFFER = 1 << 16
+_LISTS_DEVICES = {"devices", "local_devices", "device_count", "local_device_count", "make_mesh"}
+
+
+def why_no_workers(platform: str, processes: int) -> str | None:
+    if processes > 1:
+        return "the job spans several hosts, and a worker cannot join them"
+    if platform not in ("cpu", "gpu"):
+        return f"a second process cannot open a {platform.upper()}"
+    return None
+
+
+def startup(used: Iterable[Any], everything: Sequence[Any], background: bool) -> Startup:
+    """How to start a worker for a job that uses these of the default backend's devices."""
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_BACKEND_VARIABLES)}
+    options = context.startup_options()
+    chosen = [device for device in everything if device in used]
+    if everything[0].platform != "gpu":
+        return Startup(variables, options, None, background)
+    # The parent may hold most of each GPU's memory already. A worker takes only what autotuning needs, and returns it.
+    variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    if len(chosen) == len(everything):
+        return Startup(variables, options, None, background)
+    visible = ",".join(str(device.local_hardware_id) for device in chosen)
+    options |= {name: visible for name in options if name.endswith("_visible_devices")}
+    return Startup(variables, options, tuple((device.platform, device.id) for device in chosen), background)
+
+
+class Outfitter:
+    """For the jobs of one request. With `keep`, what it packs stays true if the user's arrays change later."""
+
+    def __init__(self, observer: Observer, cache: str | None, background: bool, keep: bool) -> None:
+        if reason := why_no_workers(jax.default_backend(), jax.process_count()):
+            raise Detour(reason)
+        self._observer, self._background, self._keep = observer, background, keep
+        self._copies: dict[tuple[int, int], tuple[Any, bytes]] = {}
+        self._startups: dict[frozenset[Any], Startup] = {}
+        try:
+            folder, packed_context = os.getcwd(), pickler.dumps(observer.context)
+        except Exception as error:
+            raise Detour(f"the caller's context cannot travel ({summary(error)})") from error
+        self.setting = Setting(
+            environment=dict(os.environ),
+            folder=folder,
+            path=launch.import_path(),
+            argv=list(sys.argv),
+            recursion_limit=sys.getrecursionlimit(),
+            users_modules=packages.users_modules(),
+            context=packed_context,
+            target=key.target(),
+            cache=cache,
+        )
+
+    def parcel(self, jitted: Any, jobs: Sequence[tuple[Signature, Snapshot]]) -> Parcel:
+        buffers: list[Any] = []
+
+        def set_aside(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if view.nbytes >= _SMALL_BUFFER:
+                buffers.append(pickle.PickleBuffer(self._copy(view) if self._keep else view))
+            return view.nbytes < _SMALL_BUFFER
+
+        bindings = self._observer.graph.bindings
+        contents = jitted, [(signature, snapshot.library_state) for signature, snapshot in jobs]
+        try:
+            data = pickler.dumps(contents, bindings, buffers=set_aside)
+        except Exception as error:
+            raise Detour(f"it cannot be pickled ({summary(error)})") from error
+        modules = frozenset().union(*(snapshot.fingerprint.modules for _, snapshot in jobs))
+        return Parcel(data, buffers, frozenset(filter(sys.modules.get, modules)), frozenset(bindings.absent))
+
+    def _copy(self, view: memoryview) -> bytes:
+        where = np.frombuffer(view, np.uint8).ctypes.data, view.nbytes
+        if where not in self._copies:
+            self._copies[where] = view, bytes(view)
+        return self._copies[where][1]
+
+    def startup(self, snapshot: Snapshot) -> tuple[Startup, frozenset[int]]:
+        """How to start the job's worker, and the GPUs that it will use."""
+        everything = jax.local_devices()
+        used = self._gpus(snapshot, everything) if everything[0].platform == "gpu" else frozenset()
+        if used not in self._startups:
+            self._startups[used] = startup(used, everything, self._background)
+        return self._startups[used], frozenset(device.id for device in used)
+
+    def _gpus(self, snapshot: Snapshot, everything: Sequence[Any]) -> frozenset[Any]:
+        if any(label.startswith("`jax.") and label[5:-1] in _LISTS_DEVICES for label in snapshot.parts):
+            return frozenset(everything)
+        found = {*filter(objects.is_device, snapshot.fingerprint.objects), *self._observer.context.devices()}
+        return frozenset(found.intersection(everything) or everything[:1])

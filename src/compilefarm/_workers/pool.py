@@ -1,0 +1,221 @@
+"""The parent's hold on a nursery and its workers. It imports no JAX, so that a nursery can start first."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import psutil
+
+from . import launch
+from .messages import Died, Outcome, Outdated, Refused, Startup, Task, TimedOut, receive, send
+
+_TICK = 0.25
+_LONGEST_START = 300
+_RECYCLE_ABOVE = 1536 << 20  # Resident bytes. XLA and JAX's caches give little back, and a new fork costs milliseconds.
+_IDLE_LIMIT = 130_000_000  # Bytes of its own that a worker may hold while it has nothing to do.
+
+_open: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _close_in_a_fork() -> None:
+    """A fork of the parent would keep the workers alive, and could take their replies."""
+    for end in list(_open):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_a_fork)
+
+
+class LocalPool:
+    """Workers on this machine."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._nursery: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def start(self) -> None:
+        """Start the nursery, unless it runs. This returns at once; the nursery then takes a second to import JAX."""
+        with self._lock:
+            if self._nursery and self._nursery[0].poll() is None:
+                return
+            self.stop()
+            ours, theirs = socket.socketpair()
+            _open.add(ours)
+            with theirs, contextlib.ExitStack() as undo:
+                undo.enter_context(ours)
+                self._nursery = launch.interpreter("nursery", theirs.fileno(), new_session=True), ours
+                undo.pop_all()
+
+    def stop(self) -> None:
+        """End the nursery and every worker. The pool can be started again."""
+        with self._lock:
+            if self._nursery:
+                (process, control), self._nursery = self._nursery, None
+                control.close()
+                process.terminate()
+                try:
+                    process.wait(0.5)
+                except subprocess.TimeoutExpired:
+                    process.kill()
+                    process.wait()
+
+    def seat(self) -> "Seat":
+        return Seat(self)
+
+    def request_worker(self, modules: frozenset[str]) -> tuple[Connection, Connection]:
+        (channel, their_channel), (status, their_status) = socket.socketpair(), socket.socketpair()
+        with channel, status, their_channel, their_status, self._lock:
+            self.start()
+            assert self._nursery
+            socket.send_fds(self._nursery[1], [b"w"], [their_channel.fileno(), their_status.fileno()])
+            ends = Connection(channel.detach()), Connection(status.detach())
+        _open.update(ends)
+        ends[1].send_bytes(json.dumps(sorted(modules)).encode())
+        return ends
+
+
+class _Worker:
+    def __init__(self, pool: LocalPool, task: Task) -> None:
+        self.startup: Startup = task.startup
+        self._channel, self._status = pool.request_worker(task.parcel.modules)
+        self._process: psutil.Process | None = None
+        self._holds: tuple[str, str] = ("", "")
+        self.memory, self.stage, self.is_ready = 0, "start", False
+
+    def run(self, task: Task, on_stage: Callable[[str], None]) -> Outcome | Outdated:
+        self.stage = "start"
+        deadline: float | None = time.monotonic() + _LONGEST_START
+        try:
+            if not self.is_ready:
+                send(self._channel, (task.startup, task.setting.environment))
+                self._process = psutil.Process(self._next(deadline, self._status))
+                if isinstance(answer := self._next(deadline, self._channel), Refused):
+                    return answer
+                self.is_ready = True
+            self._send(task)
+            while isinstance(message := self._next(deadline, self._channel), str):
+                if self.stage == "start":
+                    deadline = task.timeout and time.monotonic() + task.timeout
+                self.stage = message
+                on_stage(message)
+        except TimeoutError:
+            return TimedOut(self.stage)
+        except (EOFError, OSError, psutil.Error):
+            return Died(self._cause_of_death(), self.stage, self.memory)
+        self._measure()
+        outcome: Outcome | Outdated = message
+        return outcome
+
+    def _send(self, task: Task) -> None:
+        held, self._holds = self._holds, (task.setting.token, task.parcel.token)
+        setting: Any = None if held[0] == task.setting.token else task.setting
+        parcel: Any = None if held[1] == task.parcel.token else task.parcel
+        send(self._channel, dataclasses.replace(task, setting=setting, parcel=parcel))
+
+    def _next(self, deadline: float | None, source: Connection) -> Any:
+        # A worker that left a child behind gives no EOF when it dies, so listen for the nursery's word too.
+        while not (ready := wait({source, self._status}, _TICK)):
+            self._measure()
+            if deadline is not None and time.monotonic() > deadline:
+                raise TimeoutError
+        if source not in ready:
+            raise EOFError
+        return source.recv() if source is self._status else receive(source)
+
+    def _measure(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            self.memory = (self._process and self._process.memory_info().rss) or self.memory
+
+    def own_memory(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            return self._process.memory_full_info().uss if self._process else 0
+        return self.memory
+
+    def _cause_of_death(self) -> str:
+        try:
+            if self._process is None or not self._status.poll(2):
+                return "was lost"
+            code = self._status.recv()
+        except (EOFError, OSError):
+            return "was lost with its nursery"
+        if code >= 0:
+            return f"exited with status {code}"
+        names = {int(number): number.name for number in signal.Signals}
+        return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+    def kill(self) -> None:
+        """Safe from any thread: it only tells the nursery, whose report then wakes the thread that waits."""
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._status.fileno())) as status:
+            status.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._status.close()
+        self._channel.close()
+
+
+class Seat:
+    """A place for one worker at a time, replaced as often as needed."""
+
+    def __init__(self, pool: LocalPool) -> None:
+        self._pool = pool
+        self._worker: _Worker | None = None
+        self._lock = threading.Lock()
+        self._interrupted = False
+
+    def run(self, task: Task, on_stage: Callable[[str], None], fresh: bool = False) -> Outcome:
+        if self._worker and (fresh or self._worker.startup != task.startup):
+            self.vacate()
+        for last_try in False, False, True:
+            try:
+                with self._lock:
+                    if self._interrupted:
+                        break
+                    worker = self._worker = self._worker or _Worker(self._pool, task)
+            except OSError as error:
+                outcome: Outcome | Outdated = Died(f"could not be started ({error})", "start", 0)
+            else:
+                outcome = worker.run(task, on_stage)
+                if (
+                    isinstance(outcome, Died | TimedOut | Outdated)
+                    or not worker.is_ready
+                    or worker.memory > _RECYCLE_ABOVE
+                ):
+                    self.vacate()
+            # What happens before the job starts is not the job's doing.
+            if isinstance(outcome, Died | TimedOut) and outcome.stage == "start":
+                if last_try or isinstance(outcome, TimedOut):
+                    return Refused(
+                        f"a worker {outcome.how if isinstance(outcome, Died) else 'hung'} before it could begin"
+                    )
+            elif not isinstance(outcome, Outdated):
+                return outcome
+        return Refused("no worker could take it")
+
+    def rest(self) -> None:
+        """There is nothing to do for now."""
+        if self._worker and self._worker.own_memory() > _IDLE_LIMIT:
+            self.vacate()
+
+    def interrupt(self) -> None:
+        """Make `run` return, from another thread, and keep it from starting again."""
+        with self._lock:
+            self._interrupted = True
+            if self._worker:
+                self._worker.kill()
+
+    def vacate(self) -> None:
+        with self._lock:
+            if self._worker:
+                self._worker.close()
+            self._worker = None

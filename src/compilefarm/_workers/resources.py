@@ -1,0 +1,73 @@
+"""The cores and memory that this process may really use: affinity and cgroup limits included."""
+
+import contextlib
+import functools
+import math
+import os
+from pathlib import Path
+
+WORKER_MEMORY = 400 << 20  # What a job is assumed to need until it has been seen to need more.
+
+
+@functools.cache
+def _groups(controller: str, proc: str, mount: str) -> list[Path]:
+    """This process's cgroup folder and those above it, for version 1 or 2. Each may set a limit."""
+    folders = []
+    with contextlib.suppress(OSError):
+        for line in Path(proc).read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                path = Path(group.lstrip("/"))
+                folders += [Path(mount, controller if controllers else "", part) for part in (path, *path.parents)]
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def _words(folder: Path, *names: str) -> list[str]:
+    try:
+        return [word for name in names for word in (folder / name).read_text().split()]
+    except OSError:
+        return []
+
+
+def cores(proc: str = "/proc/self/cgroup", mount: str = "/sys/fs/cgroup") -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _groups("cpu", proc, mount):
+        limit = _words(folder, "cpu.max") or _words(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(limit) == 2 and limit[0].isdigit():
+            count = min(count, math.ceil(int(limit[0]) / int(limit[1])))
+    return max(count, 1)
+
+
+def free_memory(proc: str = "/proc/self/cgroup", mount: str = "/sys/fs/cgroup") -> int:
+    import psutil
+
+    memory = psutil.virtual_memory()
+    free = memory.available
+    for folder in _groups("memory", proc, mount):
+        use = _words(folder, "memory.max", "memory.current") or _words(
+            folder, "memory.limit_in_bytes", "memory.usage_in_bytes"
+        )
+        if use and use[0].isdigit() and int(use[0]) < memory.total:
+            words = _words(folder, "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=True))
+            reclaimable = int(stat.get("total_inactive_file") or stat.get("inactive_file") or 0)
+            free = min(free, int(use[0]) - int(use[1]) + reclaimable)
+    return max(free, 0)
+
+
+def requested_workers(workers: int | None) -> int | None:
+    """The `workers` option or its variable, checked. None leaves the number to `affordable_workers`."""
+    if workers is None:
+        text = os.environ.get("COMPILEFARM_WORKERS", "").strip()
+        if text and not (text.isascii() and text.isdigit()):
+            raise ValueError(f"COMPILEFARM_WORKERS: {text!r} is not a number of workers. Give 0 or more, or unset it.")
+        return int(text) if text else None
+    if isinstance(workers, bool) or not hasattr(workers, "__index__"):
+        raise TypeError(f"workers: {workers!r} is not a whole number. Give 0 or more, or None for the default.")
+    if workers < 0:
+        raise ValueError(f"workers: {workers} is negative. Give 0 or more, or None to use every core.")
+    return int(workers)
+
+
+def affordable_workers() -> int:
+    return max(1, min(cores(), free_memory() // WORKER_MEMORY))

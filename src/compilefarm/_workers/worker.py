@@ -1,0 +1,71 @@
+"""A worker's life: tie it to the nursery, start a backend like the parent's, and answer tasks until it is killed."""
+
+import contextlib
+import ctypes
+import dataclasses
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+import jax
+
+from .. import _process
+from .._errors import summary
+from .._jax import context
+from .builder import Builder, set_environment
+from .messages import Refused, Startup, receive, send
+
+_PR_SET_PDEATHSIG = 1
+_BACKGROUND_NICENESS = 10
+
+
+def serve(channel: Connection, nursery: int) -> NoReturn:
+    try:
+        _tie_to(nursery)
+        startup, environment = receive(channel)
+        try:
+            _start_backend(startup, environment)
+            builder = Builder(startup, announce=lambda stage: send(channel, stage))
+        except Exception as error:
+            send(channel, Refused(f"a worker could not open the device ({summary(error)})"))
+            raise EOFError from None
+        send(channel, "ready")
+        setting = parcel = None
+        while True:
+            # A setting or a parcel that the last task had too is not sent again.
+            task = receive(channel)
+            setting, parcel = task.setting or setting, task.parcel or parcel
+            outcome = builder.build(dataclasses.replace(task, setting=setting, parcel=parcel))
+            for stream in sys.stdout, sys.stderr:
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            send(channel, outcome)
+    except (EOFError, ConnectionError):
+        os._exit(0)
+
+
+def _tie_to(nursery: int) -> None:
+    os.setpgid(0, 0)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):  # When memory runs out, the kernel should pick us, not the parent.
+            Path("/proc/self/oom_score_adj").write_text("500")
+    if os.getppid() != nursery:
+        raise EOFError
+
+
+def _start_backend(startup: Startup, environment: dict[str, str]) -> None:
+    if startup.background:
+        os.nice(_BACKGROUND_NICENESS)
+    set_environment(environment | startup.variables)
+    context.prepare_worker(startup.options)
+    jax.devices()
+
+
+def main(descriptor: int, nursery: int) -> NoReturn:
+    _process.is_worker = True
+    os.set_inheritable(descriptor, False)
+    serve(Connection(descriptor), nursery)
