@@ -66,13 +66,14 @@ class Function(Generic[_P, _R]):
         def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
 
     else:
-        # Holding the dispatcher in this slot makes a call go from the interpreter to C++, with no frame of ours between.
+        # Holding the dispatcher in this slot takes a call straight to C++, with no frame of ours between.
         __slots__ = ("__call__", "__dict__", "__weakref__")
 
     _plain: Any
     _key: Hashable
     _name: str
     _origin: Origin
+    _lock: threading.RLock
 
     def __init__(self) -> None:
         raise TypeError("Function is not made directly. Use compilefarm.compile_all.")
@@ -129,7 +130,7 @@ class Function(Generic[_P, _R]):
         self._wait_for([job])
         if job.error is not None:
             raise CompileError({self._key: job.error})
-        return job.executable and (job.executable, arrays)
+        return (job.executable, arrays) if job.executable else None
 
     def _compile_now(self, index: Hashable, signature: Signature) -> Job:
         """As with jit, an error is raised as it is, and the next call tries again."""

@@ -54,7 +54,8 @@ class Batch:
             self.surroundings = key.surroundings(self.options.salt)
             self.ambient = local.random_state() if self.options.background else None
             observer = Observer(self.context)
-        loads, misses = [], []
+        loads: list[Callable[[], None]] = []
+        misses: list[Job] = []
         for job in self.jobs:
             try:
                 if job.signature is None:

@@ -85,7 +85,7 @@ class Report:
 
     @property
     def compiled(self) -> "jax.stages.Compiled | None":
-        """The executable as JAX shows it, for `as_text`, `cost_analysis` and the like. None unless the job succeeded."""
+        """The executable as JAX shows it, for `as_text` and the like. None unless the job succeeded."""
         executable = self._job.executable
         compiled: jax.stages.Compiled | None = executable.compiled if executable else self._job.compiled
         return compiled

@@ -29,7 +29,7 @@ def status(jobs: Sequence[Job]) -> tuple[int, str]:
 
 
 class Progress:
-    """Draws from a thread of its own, since the caller's may be busy tracing. Unless `at_once`, quick work shows nothing."""
+    """Draws from its own thread, as the caller's may be tracing. Unless `at_once`, quick work shows nothing."""
 
     def __init__(self, jobs: Sequence[Job], at_once: bool) -> None:
         self._jobs, self._stop = jobs, threading.Event()

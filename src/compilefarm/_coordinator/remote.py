@@ -39,7 +39,7 @@ def prepare(batch: "Batch", observer: Observer, jobs: Sequence[Job]) -> "dict[Jo
     outfitter = functools.cache(
         lambda: Outfitter(observer, batch.store.root and batch.store.folder, options.background, keep)
     )
-    errands = {}
+    errands: dict[Job, Errand] = {}
     for group in by_function.values():
         try:
             _pack(batch, outfitter(), group, errands)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
-_Job = TypeVar("_Job", bound=Hashable)
+_Job = TypeVar("_Job")
 
 # Autotuning picks kernels by timing them, and each worker's context takes memory, so few may share a GPU.
 WORKERS_PER_GPU = 2

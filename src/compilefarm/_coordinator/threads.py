@@ -1,6 +1,6 @@
 """Threads for loading and compiling in this process. Both release the GIL.
 
-`ThreadPoolExecutor` runs its whole queue at exit, and a daemon thread that is still inside XLA then crashes the process.
+`ThreadPoolExecutor` runs its whole queue at exit, and a daemon thread that is still inside XLA crashes the process.
 """
 
 import atexit

@@ -59,7 +59,7 @@ def holding_registrations() -> Iterator[HeldRegistration]:
 
 
 def register(cls: Any, how: tuple[Any, ...], held: HeldRegistration, doubt: Callable[[str], None]) -> None:
-    """Repeat a registration. `doubt` is called if the class is later used in a way that may differ from the original."""
+    """Repeat a registration. `doubt` is called if a later use of the class may differ from the original's."""
     kind, first, second = how
     if kind == "fields":
         dropped = getattr(cls, "__dataclass_fields__", {}).keys() - {*first, *second}

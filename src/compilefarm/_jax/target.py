@@ -6,7 +6,7 @@ import platform
 import sys
 
 import jax
-import jaxlib
+import jaxlib.version
 import numpy as np
 
 from .._digest import digest
@@ -43,7 +43,7 @@ def target() -> dict[str, str]:
     return {
         "Python": f"{sys.implementation.name} {platform.python_version()} on {sys.platform}",
         "jax": jax.__version__,
-        "jaxlib": jaxlib.__version__,
+        "jaxlib": jaxlib.version.__version__,
         "the backend": f"{device.client.platform} {' '.join(device.client.platform_version.split())}",
         "the device kind": f"{device.device_kind} {getattr(device, 'compute_capability', '')}".strip(),
         "the CPU": _processor(),

@@ -92,7 +92,7 @@ def _spell(constant: Any, in_order: bool) -> str:
         return str(code_digest(constant))
     if isinstance(constant, tuple | frozenset):
         items = [_spell(item, in_order) for item in constant]
-        return f"{type(constant).__name__}{items if in_order or isinstance(constant, tuple) else sorted(items)}"
+        return f"tuple{items}" if isinstance(constant, tuple) else f"set{items if in_order else sorted(items)}"
     return hex(constant) if type(constant) is int else repr(constant)
 
 

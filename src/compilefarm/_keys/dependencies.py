@@ -103,7 +103,7 @@ def memos(objects: list[Any]) -> Dependencies:
     for index, function in enumerate(objects):
         if type(function) is functools._lru_cache_wrapper:
             for arguments, result in _held_by(function):
-                found[f"memo:{index} {_digest_of(arguments)} {function.__name__}"] = _digest_of(result)  # type: ignore[attr-defined]
+                found[f"memo:{index} {_digest_of(arguments)} {function.__name__}"] = _digest_of(result)
     return found
 
 

@@ -71,7 +71,7 @@ class Node:
     def add_items(self, items: Iterable[tuple[Any, Any]]) -> None:
         self.hasher.update(b"{")
         for key, value in items:
-            # Wrappers copy `__module__` into their attributes, and a script's differs from the same file's when imported.
+            # Wrappers copy `__module__` into their attributes, and it depends on how the file was run.
             self.add(key, None if type(key) is str and key == "__module__" else value)
         self.hasher.update(b"}")
 
@@ -256,7 +256,8 @@ class Graph:
             node.add("singleton", *name)
             if objects.is_primitive(value):
                 return
-        maker, arguments, state, items, pairs, setter = (*recipes.recipe(value), None, None, None, None)[:6]
+        maker, arguments, *rest = recipes.recipe(value)
+        state, items, pairs, setter = [*rest, None, None, None, None][:4]
         if maker is makers.logger:  # Its name is usually a module's.
             arguments = arguments[:2]
         elif objects.is_value(value):

@@ -49,7 +49,7 @@ class _InOrder:
 
     def __iter__(self) -> Iterator[Any]:
         present: Any = super().__iter__()  # type: ignore[misc]
-        return iter(dict.fromkeys([*(item for item in self.order if item in self), *present]))  # type: ignore[attr-defined]
+        return iter(dict.fromkeys([*(item for item in self.order if item in self), *present]))
 
 
 class OrderedSet(_InOrder, set[Any]):

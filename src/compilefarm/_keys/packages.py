@@ -28,7 +28,7 @@ def namespace(module: ModuleType) -> dict[str, Any]:
 
 
 def locate(top: str) -> str | None:
-    """The file or folder of a top-level module, imported or not. Empty if it has none; None if there is no such module."""
+    """A top-level module's file or folder, imported or not. Empty if it has none; None if there is no such module."""
     module = sys.modules.get(top)
     if isinstance(module, ModuleType):
         file, folders = namespace(module).get("__file__"), namespace(module).get("__path__")

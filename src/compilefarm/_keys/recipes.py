@@ -9,7 +9,6 @@ import contextvars
 import copyreg
 import enum
 import functools
-import io
 import logging
 import os
 import random
@@ -99,7 +98,7 @@ def ambient(value: Any) -> Recipe | None:
         return makers.standard_stream, ("stdout" if value is sys.stdout else "stderr",)
     if value is os.environ:
         return packages.lookup, ("os", "environ")
-    if value is random._inst:  # type: ignore[attr-defined]
+    if value is random._inst:
         return packages.lookup, ("random", "_inst")
     if type(value).__name__ == "RandomState" and value is packages.lookup("numpy.random.mtrand", "_rand"):
         return packages.lookup, ("numpy.random.mtrand", "_rand")
@@ -151,8 +150,7 @@ def _by_name(value: Any, name: str) -> Recipe:
 def _as_it_is(value: Any, base: Any) -> Recipe:
     kind = type(value)
     if base in _VALUES:
-        content = base(base.__iter__(value)) if base in (tuple, frozenset) else base.__getnewargs__(value)[0]
-        arguments = (content,) if base is not complex else complex.__getnewargs__(value)
+        arguments = (base(base.__iter__(value)),) if base in (tuple, frozenset) else base.__getnewargs__(value)
     else:
         arguments = ()
     contents = None

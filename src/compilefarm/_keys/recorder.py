@@ -13,16 +13,10 @@ from .dependencies import UNREADABLE, Dependencies, observe
 
 # Reads on behalf of these never shape a program: they fetch source lines for messages, or start a backend.
 _BYSTANDERS = (
-    "importlib._bootstrap",
-    "_frozen_importlib",
-    "zipimport",
-    "linecache",
-    "traceback",
-    "inspect",
-    "warnings",
+    *("importlib._bootstrap", "_frozen_importlib", "zipimport", "linecache", "traceback", "inspect", "warnings"),
+    *("logging", "tempfile", "jax._src.xla_bridge", "jax._src.traceback_util", "jax._src.source_info_util"),
+    "compilefarm._",
 )
-_BYSTANDERS += ("logging", "tempfile", "jax._src.xla_bridge", "jax._src.traceback_util", "jax._src.source_info_util")
-_BYSTANDERS += ("compilefarm._",)
 _ONLY_ASKS_IF_THERE = {
     "exists",
     "lexists",

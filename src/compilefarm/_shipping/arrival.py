@@ -130,7 +130,9 @@ def make_class(
     if isinstance(own := _own(own_name, Adopt.CLASSES), type):
         return own
     installed: Any = next(base for base in meta.__mro__ if packages.installed_name(base))
-    declared = {name: dataclasses.field(default=None, metadata=metadata) for name, (_, metadata) in fields.items()}
+    declared: dict[str, Any] = {
+        name: dataclasses.field(default=None, metadata=metadata) for name, (_, metadata) in fields.items()
+    }
     declared["__annotations__"] = {name: annotation for name, (annotation, _) in fields.items()}
     with _users_hooks_muted(bases), _importable(seed["__module__"]), pytrees.holding_registrations() as held:
         try:

@@ -65,6 +65,7 @@ class Builder:
     def build(self, task: Task) -> Built | Refused | Raised | Outdated:
         self._seconds, self._objects = {}, []
         _reset_peak_memory()
+        outcome: Built | Refused | Raised
         try:
             if task.setting is not self._setting:
                 self._enter(task.setting)

@@ -79,8 +79,9 @@ class _Nursery:
             signal.set_wakeup_fd(-1)
             for number in signal.SIGCHLD, signal.SIGTERM:
                 signal.signal(number, signal.SIG_DFL)
-            for inherited in self._control, self._alarm, self._bell, status, *self._workers:
-                inherited.close()
+            inherited: list[Any] = [self._control, self._alarm, self._bell, status, *self._workers]
+            for end in inherited:
+                end.close()
             worker.serve(channel, nursery)
 
         nursery = os.getpid()

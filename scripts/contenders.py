@@ -1,0 +1,81 @@
+"""One contender on one workload, in this process. `benchmark.py` runs it and reads the last line of its output.
+
+Usage: contenders.py CONTENDER WORKLOAD FOLDER
+"""
+
+import hashlib
+import importlib
+import json
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
+def jitted(jobs):
+    """One jit object for each function, as a user would make, so that its signatures share inner traces."""
+    made = {id(f): f if hasattr(f, "lower") else jax.jit(f) for f, _ in jobs.values()}
+    return {name: made[id(f)] for name, (f, _) in jobs.items()}
+
+
+def callables(jobs, compiled):
+    """`Compiled` takes no static arguments. A jit object that has them finds the executable in JAX's memory."""
+    return {
+        name: f if hasattr(f, "lower") else ready for (name, (f, _)), ready in zip(jobs.items(), compiled, strict=True)
+    }
+
+
+def serial_jit(jobs, folder):
+    return jitted(jobs)
+
+
+def thread_pool(jobs, folder):
+    functions = jitted(jobs)
+    with ThreadPoolExecutor(CORES) as pool:
+        return callables(jobs, pool.map(lambda name: functions[name].lower(*jobs[name][1]).compile(), jobs))
+
+
+def threaded_compile(jobs, folder):
+    functions = jitted(jobs)
+    with ThreadPoolExecutor(CORES) as pool:
+        futures = [pool.submit(functions[name].lower(*args).compile) for name, (_, args) in jobs.items()]
+        return callables(jobs, [future.result() for future in futures])
+
+
+def jax_cache(jobs, folder):
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", 0)
+    return jitted(jobs)
+
+
+def compilefarm(jobs, folder):
+    import compilefarm as cf
+
+    return cf.compile_all(jobs, cache=folder)
+
+
+def checksum(results):
+    hasher = hashlib.sha256()
+    for leaf in jax.tree.leaves(results):
+        hasher.update(f"{leaf.dtype} {leaf.shape} {leaf.weak_type}".encode() + np.asarray(leaf).tobytes())
+    return hasher.hexdigest()
+
+
+def main(contender, workload, folder):
+    jobs = importlib.import_module(f"workloads.{workload}").jobs()
+    started = time.perf_counter()
+    functions = globals()[contender](jobs, folder)
+    results = jax.block_until_ready([functions[name](*args) for name, (_, args) in jobs.items()])
+    seconds = time.perf_counter() - started
+    routes = {report.route for function in functions.values() for report in getattr(function, "reports", ())}
+    print(json.dumps({"ready": seconds, "checksum": checksum(results), "routes": sorted(routes)}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
