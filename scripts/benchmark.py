@@ -69,10 +69,10 @@ def check(result, expected, contender, workload, routes):
 
 def cold(workload, repeats):
     runs = defaultdict(list)
-    for _ in range(repeats):
+    for repeat in range(repeats):
         for contender in COLD:
             with tempfile.TemporaryDirectory() as folder:
-                runs[contender].append(run(contender, workload, folder, watch_memory=True))
+                runs[contender].append(run(contender, workload, folder, watch_memory=repeat == 0))
             check(runs[contender][-1], runs["serial_jit"][0]["checksum"], contender, workload, {"worker", "retraced"})
     seconds = {contender: median(run["whole"] for run in runs[contender]) for contender in COLD}
     cells = [f"{seconds[c]:.1f} s, {max(run['memory'] for run in runs[c]) / 1e6:.0f} MB" for c in COLD]

@@ -12,4 +12,4 @@ def digest(data: bytes | memoryview | str) -> str:
 
 
 def digest_parts(parts: Mapping[str, str]) -> str:
-    return digest("\0".join(f"{label}\0{value}" for label, value in parts.items()))
+    return digest("\0".join([*parts, *parts.values()]))

@@ -15,7 +15,7 @@ from .._jax.context import Context
 from .._keys import key
 from .._keys.dependencies import Checker
 from .._keys.key import Observer
-from . import cached, coordinator, local
+from . import cached, coordinator, history, local
 from .coordinator import Coordinator
 from .job import UNSETTLED, Job
 
@@ -71,7 +71,7 @@ class Batch:
                 elif load:
                     load()
                 elif reason := self.coordinator.why_no_workers or (self.options.forbid and "it is not in the cache"):
-                    raise Detour(reason)
+                    raise Detour(history.because(self.store, job, self.surroundings, reason))
                 else:
                     if not misses:
                         self.coordinator.warm_up()
@@ -122,7 +122,8 @@ class Batch:
             job.error, job.stage = error, "done"
             job.snapshot = job.lowered = job.example = None
             self._errands.pop(job, None)
-            self._changed.notify_all()
+            if self.options.background or self._for_here or not self._unfinished:
+                self._changed.notify_all()
 
     def wait(self, jobs: Sequence[Job], block: bool = True) -> bool:
         """Whether these jobs are done. Whoever waits does the tracing that has to happen in this process."""

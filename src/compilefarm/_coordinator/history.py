@@ -52,3 +52,10 @@ def explain(last: Build | None, parts: dict[str, str]) -> str:
     if any(label.startswith("argument") and old.get(label) != parts.get(label) for label in {*old, *parts}):
         old["the signature"] = parts["the signature"]  # The arguments say it better.
     return key.differences(old, parts) or "its entry is no longer in the cache"
+
+
+def because(store: Store, job: Job, surroundings: dict[str, str], reason: str) -> str:
+    """The reason that no worker builds a job, with why it missed if it was ever built."""
+    last = recall(store, job)
+    missed = job.reason or (last and explain(last, labelled_parts(job, surroundings)))
+    return f"{missed}, and {reason}" if missed else reason

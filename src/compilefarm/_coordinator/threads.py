@@ -12,6 +12,7 @@ from collections.abc import Callable
 from .._workers import resources
 
 _STACK = 64 << 20  # XLA recurses over long programs. Untouched pages cost nothing.
+_LINGER = 0.2
 
 
 class Threads:
@@ -23,17 +24,18 @@ class Threads:
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
         self._queue: collections.deque[Callable[[], None]] = collections.deque()
         self._threads: set[threading.Thread] = set()
-        self._most = 0
+        self._most = self._idle = 0
 
     def run(self, call: Callable[[], None]) -> None:
         """Run a call that raises nothing."""
-        with self._lock:
+        with self._changed:
             self._most = self._most or resources.cores()
             self._queue.append(call)
-            if len(self._threads) < self._most:
+            self._changed.notify()
+            if len(self._queue) > self._idle and len(self._threads) < self._most:
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 previous = threading.stack_size(_STACK)
                 try:
@@ -44,19 +46,25 @@ class Threads:
 
     def _serve(self) -> None:
         while True:
-            with self._lock:
-                if not self._queue:
+            with self._changed:
+                self._idle += 1
+                self._changed.wait_for(lambda: self._queue or self._most < 0, _LINGER)
+                self._idle -= 1
+                if not self._queue or self._most < 0:
                     self._threads.discard(threading.current_thread())
                     return
                 call = self._queue.popleft()
             call()
+            del call
 
     def _finish_running_calls(self) -> None:
-        with self._lock:
-            self._queue.clear()
+        with self._changed:
             self._most, running = -1, list(self._threads)
+            self._changed.notify_all()
         for thread in running:
             thread.join()
+        self._queue.clear()
+        self._most = 0  # A later exit handler may still call a Function.
 
 
 loaders, compilers = Threads("compilefarm-load"), Threads("compilefarm-compile")

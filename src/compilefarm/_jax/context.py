@@ -35,6 +35,11 @@ def _scopes() -> dict[str, Any]:
 
 
 @functools.cache
+def _travels(option: str) -> bool:
+    return not _OWN_CACHE.search(option)
+
+
+@functools.cache
 def affects_results(option: str) -> bool:
     return not (option == _EPOCH or _STARTUP.search(option) or _INERT.search(option) or _OWN_CACHE.search(option))
 
@@ -66,7 +71,7 @@ class Context:
         known = {*private.options, *_scopes(), "axis_env_state"}
         everything = zip(private.trace_context_names(), private.config.trace_context(), strict=True)
         return Context(
-            options={name: holder.value for name, holder in private.options.items() if not _OWN_CACHE.search(name)},
+            options={name: holder.value for name, holder in private.options.items() if _travels(name)},
             scopes={name: scope.value for name, scope in _scopes().items()},
             legacy_mesh=private.thread_resources.env.physical_mesh,
             foreign=tuple(value for name, value in everything if name not in known and _is_set(value)),
@@ -75,9 +80,9 @@ class Context:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Give this thread the same view. Options that have no thread-local form are left alone."""
-        wanted = [(private.options.get(name), value) for name, value in self.options.items()]
-        wanted += [(_scopes()[name], value) for name, value in self.scopes.items()]
-        undo = [(s, s.swap_local(value)) for s, value in wanted if hasattr(s, "swap_local") and s.value != value]
+        settings = private.options | _scopes()
+        wanted = [(settings.get(name), value) for name, value in (self.options | self.scopes).items()]
+        undo = [(s, s.swap_local(v)) for s, v in wanted if s is not None and s.value != v and hasattr(s, "swap_local")]
         resources = private.thread_resources
         resources.stack.append(resources.env.with_mesh(self.legacy_mesh))
         resources.env = resources.stack[-1]
@@ -99,7 +104,7 @@ class Context:
         """Set the options for the whole process, as only a worker may."""
         for name, value in self.options.items():
             holder = private.options.get(name)
-            if holder is not None and not _STARTUP.search(name) and holder.value != value:
+            if holder is not None and holder.value != value and not _STARTUP.search(name):
                 jax.config.update(name, value)
 
 

@@ -50,7 +50,7 @@ def recipe(value: Any) -> Recipe | None:
     if kind is private.PjitFunction:
         info = value._jit_info._replace(fun_sourceinfo="", fun_signature=None)
         extras = {name: extra for name, extra in vars(value).items() if name not in _WRAPPER_ATTRIBUTES}
-        return make_jit, (value._fun, info), extras or None
+        return make_jit, (value._fun, info), extras or None, None, None, set_attributes
     if kind is private.ArrayImpl:
         return make_array, (np.asarray(value), value.weak_type, value.sharding if value.committed else None)
     if kind is private.KeyArray:
@@ -76,6 +76,10 @@ def recipe(value: Any) -> Recipe | None:
 def make_jit(function: Any, info: Any) -> Any:
     name = getattr(function, "__name__", "function")
     return private.make_jit(function, info._replace(fun_sourceinfo=name, fun_signature=private.fun_signature(function)))
+
+
+def set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
 
 
 def make_array(data: Any, weak_type: bool, sharding: Any) -> Any:

@@ -58,11 +58,11 @@ def _steps(code: CodeType) -> list[_Step]:
     return steps
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def _by_identity(analyse: Any) -> Any:
@@ -99,7 +99,7 @@ def _spell(constant: Any, in_order: bool) -> str:
 @_by_identity
 def reach(code: CodeType) -> Reach:
     """What this code, and any code nested in it, may read or write outside its own frame."""
-    bodies = [_steps(body) for body in _nested(code)]
+    bodies = [_steps(body) for body in nested(code)]
     uses: list[Use] = []
     aliases: defaultdict[str, list[Use]] = defaultdict(list)
     for steps in bodies:
@@ -119,7 +119,7 @@ def reach(code: CodeType) -> Reach:
             for alias in aliases.get(name, ()) if is_local else ():
                 uses.append(alias._replace(attributes=alias.attributes + attributes, only_membership=membership))
     opened = any(isinstance(use.root, str) and use.root in _OPENS_NAMESPACE for use in uses)
-    opened |= any(name in body.co_names for body in _nested(code) for name in ("f_globals", "__globals__"))
+    opened |= any(name in body.co_names for body in nested(code) for name in ("f_globals", "__globals__"))
     return Reach(tuple(dict.fromkeys(uses)), opened, any(map(_iterates_a_new_set, bodies)))
 
 

@@ -28,6 +28,7 @@ _LABELS = {
     "stat": "the size or time of {}",
     "folder": "the listing of {}",
     "cwd": "the working folder",
+    "argv": "the command line",
     "module": "the module {}",
     "memo": "a value in the lru_cache of {}",
 }
@@ -81,6 +82,7 @@ _OBSERVERS: dict[str, Callable[[str], Any]] = {
     "stat": lambda path: (os.stat(path).st_size, os.stat(path).st_mtime_ns),
     "folder": os.listdir,
     "cwd": lambda _: os.getcwd(),
+    "argv": lambda _: list.copy(sys.argv),
     "module": _module,
 }
 

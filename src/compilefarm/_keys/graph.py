@@ -16,7 +16,7 @@ from .._jax import objects, pytrees
 from .._jax.signature import Leaf
 from . import libraries, makers, packages, recipes
 from .bindings import ABSENT, Binding, Bindings
-from .bytecode import code_digest, reach
+from .bytecode import code_digest, nested, reach
 
 _ATOMS: dict[type, Callable[[Any], bytes]] = {
     type(None): lambda _: b"N",
@@ -72,7 +72,7 @@ class Node:
         self.hasher.update(b"{")
         for key, value in items:
             # Wrappers copy `__module__` into their attributes, and it depends on how the file was run.
-            self.add(key, None if type(key) is str and key == "__module__" else value)
+            self.add(key, None if type(key) is type(value) is str and key == "__module__" else value)
         self.hasher.update(b"}")
 
 
@@ -230,9 +230,7 @@ class Graph:
     def _function(self, node: Node, function: types.FunctionType) -> None:
         code, home = function.__code__, packages.installed_home(function.__globals__)
         node.package = home
-        node.add(
-            "function", home, code_digest(code), function.__name__, function.__qualname__, function.__doc__ is None
-        )
+        node.add("function", home, code_digest(code), function.__name__, function.__qualname__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             label = "" if home else f"`{name}` in the closure of `{function.__qualname__}`"
             self._cells.setdefault(id(cell), (label, home is not None and home.startswith("jax.")))
@@ -242,7 +240,9 @@ class Graph:
         if home is None:
             node.name, node.label = code.co_qualname, f"the code or defaults of `{code.co_qualname}`"
             node.add_items(function.__annotations__.items())
-            node.add(*self.bindings.of_function(function))
+            node.add(function.__doc__, *self.bindings.of_function(function))
+            if any("__subclasses__" in body.co_names for body in nested(code)):
+                raise TypeError("it looks for subclasses, which may be defined anywhere")
             if reach(code).iterates_a_new_set:
                 node.add(_HASH_SEED)
 

@@ -19,6 +19,8 @@ from .graph import Graph
 # Raise this when a change could make an old key stand for something else.
 _KEY_VERSION = "1"
 
+_last_context: tuple[Context | None, dict[str, str]] = None, {}
+
 
 @functools.cache
 def _target(backend: Any) -> dict[str, str]:
@@ -49,10 +51,11 @@ class Snapshot:
     library_state: dict[libraries.State, Any]
     # The context, as labelled parts.
     setting: dict[str, str]
+    setting_digest: str
 
     @property
     def digest(self) -> str:
-        return digest(self.fingerprint.digest + digest_parts(self.setting))
+        return digest(self.fingerprint.digest + self.setting_digest)
 
     @property
     def parts(self) -> dict[str, str]:
@@ -64,7 +67,7 @@ class Observer:
 
     def __init__(self, context: Context, absent: frozenset[str] | None = None) -> None:
         self.context, self.graph = context, Graph(absent)
-        self._settings: dict[frozenset[str], tuple[dict[libraries.State, Any], dict[str, str]]] = {}
+        self._settings: dict[frozenset[str], tuple[dict[libraries.State, Any], dict[str, str], str]] = {}
 
     def snapshot(self, jitted: Any, signature: Signature) -> Snapshot:
         found = fingerprint(self.graph, {"the function": jitted, "the signature": signature})
@@ -72,20 +75,26 @@ class Observer:
             self._settings[found.modules] = self._setting(found.modules)
         return Snapshot(found, *self._settings[found.modules])
 
-    def _setting(self, modules: frozenset[str]) -> tuple[dict[libraries.State, Any], dict[str, str]]:
+    def _setting(self, modules: frozenset[str]) -> tuple[dict[libraries.State, Any], dict[str, str], str]:
         tops = {module.partition(".")[0] for module in modules}
         reached = tops.union(*map(packages.requirements, tops))
         state = libraries.current(reached)
         parts = self._context_parts | {item.label: self._spell(value) for item, value in state.items()}
-        return state, parts | {f"${name}": digest(value) for name, value in libraries.variables(reached).items()}
+        parts |= {f"${name}": digest(value) for name, value in libraries.variables(reached).items()}
+        return state, parts, digest_parts(parts)
 
     @functools.cached_property
     def _context_parts(self) -> dict[str, str]:
-        context = self.context
+        global _last_context
+        context, (last, parts) = self.context, _last_context
+        if context == last and not context.foreign:
+            return parts
         values = {name: value for name, value in context.options.items() if jax_context.affects_results(name)}
         values = dict(sorted((values | context.scopes).items()))
         values |= {"the `with mesh:` context": context.legacy_mesh, "a user context": context.foreign}
-        return {name: self._spell(value) for name, value in values.items()}
+        parts = {name: self._spell(value) for name, value in values.items()}
+        _last_context = context, parts
+        return parts
 
     def _spell(self, value: Any) -> str:
         if value is None or type(value) in (bool, int, float, str):
@@ -106,8 +115,8 @@ def function_key(snapshot: Snapshot, around: dict[str, str]) -> str:
 def differences(old: dict[str, str], new: dict[str, str], most: int = 4) -> str:
     """How two sets of labelled parts differ, in words."""
     changed = [_change(label, old[label], value) for label, value in new.items() if old.get(label, value) != value]
-    changed = changed or [f"{label} is new" for label in new if label not in old]
-    changed = changed or [f"{label} is gone" for label in old if label not in new]
+    changed += [f"{label} is new" for label in new if label not in old]
+    changed += [f"{label} is gone" for label in old if label not in new]
     return "; ".join(changed[:most]) + (f"; and {len(changed) - most} more" if len(changed) > most else "")
 
 

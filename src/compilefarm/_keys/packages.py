@@ -20,6 +20,10 @@ _MAIN = ("__main__", "__mp_main__")
 
 Name = tuple[str, str]
 
+# Installed things stay installed, and stay alive anyway, so a yes is remembered.
+_installed_modules: dict[str, Any] = {}
+_installed_names: dict[int, tuple[Any, Name]] = {}
+
 
 def namespace(module: ModuleType) -> dict[str, Any]:
     """`vars(module)`, without waking a lazy module."""
@@ -48,10 +52,14 @@ def locate(top: str) -> str | None:
 def is_installed(module: str) -> bool:
     """Whether a module belongs to Python or to a distribution. An editable install counts as the user's code."""
     top = module.partition(".")[0]
-    if not top or top in _MAIN:
+    imported = sys.modules.get(top)
+    if imported is not None and _installed_modules.get(top) is imported:
+        return True
+    place = None if not top or top in _MAIN else locate(top)
+    if place is None or _owners(top, place) is None:
         return False
-    place = locate(top)
-    return place is not None and _owners(top, place) is not None
+    _installed_modules[top] = imported
+    return True
 
 
 def identity(top: str) -> str:
@@ -192,10 +200,15 @@ def lookup(module: str, path: str) -> Any:
 
 def installed_name(value: Any) -> Name | None:
     """Where an installed function or class can be imported from. A wrapper that only wears such a name has none."""
+    if known := _installed_names.get(id(value)):
+        return known[1]
     try:
         module, path = value.__module__, getattr(value, "__qualname__", None) or value.__name__
         if module in sys.modules and is_installed(module) and lookup(module, path) is value:
-            return None if any(map(is_users_function, layers(value))) else (module, path)
+            if any(map(is_users_function, layers(value))):
+                return None
+            _installed_names[id(value)] = value, (module, path)
+            return module, path
     except Exception:
         pass
     return None

@@ -125,16 +125,24 @@ def recipe(value: Any) -> Recipe:
     is_users = packages.installed_name(kind) is None and is_python_class(kind)
     if not is_users and (reducer := cloudpickle.Pickler.dispatch_table.get(kind)):
         return tuple(reducer(value))
-    base = next(cls for cls in kind.__mro__ if not is_python_class(cls))
-    readable = base in (object, threading.local, *_VALUES, *_CONTAINERS)
-    # The user's pickling hooks may leave out state that tracing reads. Installed code knows its own objects best.
-    hooked = any(_has_hooks(cls) and packages.installed_name(cls) for cls in kind.__mro__)
+    base, readable, hooked = _layout(kind) if is_users else _installed_layout(kind)
     if readable and (not hooked or (is_users and isinstance(value, enum.Enum))):
         return _as_it_is(value, base)
     reduced = value.__reduce_ex__(4)
     if isinstance(reduced, str):
         return _as_it_is(value, base) if readable else _by_name(value, reduced)
     return tuple(reduced)
+
+
+def _layout(kind: type) -> tuple[type, bool, bool]:
+    """A class's native base, whether we can read that base's state, and whether to trust its pickling hooks."""
+    base = next(cls for cls in kind.__mro__ if not is_python_class(cls))
+    # The user's hooks may leave out state that tracing reads. Installed code knows its own objects best.
+    hooked = any(_has_hooks(cls) and packages.installed_name(cls) for cls in kind.__mro__)
+    return base, base in (object, threading.local, *_VALUES, *_CONTAINERS), hooked
+
+
+_installed_layout = functools.cache(_layout)
 
 
 def _has_hooks(cls: type) -> bool:

@@ -37,6 +37,10 @@ _UNSEEN = {
 _WATCHED = frozenset(("open", "os.listdir", "os.scandir", *_UNSEEN))
 
 
+class _Arguments(list[str]):
+    """`sys.argv`, in a class whose methods can be wrapped."""
+
+
 class Recorder:
     """One for each worker. What a cache may have kept from an earlier job counts for the later ones too."""
 
@@ -80,6 +84,10 @@ class Recorder:
             wrap(os, "stat", self._stat)
             wrap(os, "lstat", self._stat)
             wrap(importlib._bootstrap, "_gcd_import", self._dynamic_import)
+            undo.callback(setattr, sys, "argv", sys.argv)
+            sys.argv = _Arguments(sys.argv)
+            wrap(_Arguments, "__getitem__", lambda *_: self._read("argv", ""))
+            wrap(_Arguments, "__iter__", lambda *_: self._read("argv", ""))
             self._recording = True
             try:
                 yield
@@ -131,7 +139,9 @@ class Recorder:
         if kind != "variable" and "-packages" + os.sep in name:
             return
         if reader := _reader(sys._getframe(1)):
-            # NumPy reads files for the user, and keeps no cache of them.
+            # NumPy reads files for the user. It keeps no cache of them, and asks for the folder only for downloads.
+            if reader.startswith("numpy.") and kind == "cwd":
+                return
             shared = packages.is_installed(reader) and not reader.startswith("numpy.")
             self._note(self.by_installed_code if shared else self.by_users_code, f"{kind}:{name}")
 

@@ -16,7 +16,6 @@ import numpy as np
 
 from .._cache.programs import Supplier
 from .._cache.store import Store
-from .._digest import digest_parts
 from .._errors import Detour, summary
 from .._jax import context, devices, program
 from .._jax.context import Context
@@ -46,7 +45,7 @@ def ambient_state() -> dict[str, Any]:
 
 
 class Builder:
-    def __init__(self, startup: Startup, announce: Callable[[str], None]) -> None:
+    def __init__(self, startup: Startup, announce: Callable[[str], object]) -> None:
         self._announce = announce
         self._recorder = Recorder()
         self._recorder.on_import = self._check_import
@@ -112,7 +111,7 @@ class Builder:
 
     def _unpack(self, parcel: Parcel) -> None:
         self._drop_users_modules()
-        self._arrival = Arrival(install=True)
+        self._arrival, modules = Arrival(install=True), len(sys.modules)
         # A failed job may have written to arrays, which are views of these buffers; the first check would see that.
         try:
             self._jitted, self._jobs = pickler.loads(parcel.data, self._arrival, buffers=parcel.buffers)
@@ -120,7 +119,8 @@ class Builder:
             raise Detour(f"a worker could not unpickle it ({summary(error)})") from error
         finally:
             self._stubs = {stub.__name__ for stub in self._arrival.stubs}
-        self._context.install()  # Importing a library may have defined an option, or set one.
+        if len(sys.modules) > modules + len(self._stubs - self._own_modules.keys()):
+            self._context.install()  # Importing a library may have defined an option, or set one.
         self._parcel = parcel
 
     def _check_import(self, name: str) -> None:
@@ -130,7 +130,9 @@ class Builder:
 
     def _observe(self, task: Task) -> Observer:
         now = Context.current()
-        options = {name: now.options.get(name, value) for name, value in self._context.options.items()}
+        options = now.options
+        if options.keys() != self._context.options.keys():  # Some options exist only once their module is imported.
+            options = {name: options.get(name, value) for name, value in self._context.options.items()}
         return Observer(Context(options, now.scopes, now.legacy_mesh, now.foreign), task.parcel.absent)
 
     @contextlib.contextmanager
@@ -152,7 +154,7 @@ class Builder:
                     return Refused("a worker's copy of it is not the same", before.parts)
                 self._objects, ambient = before.fingerprint.objects, ambient_state()
                 caught.clear()
-            with context.tracing_in(self._epochs[digest_parts(before.setting)]):
+            with context.tracing_in(self._epochs[before.setting_digest]):
                 with self._stage("trace"), self._recorder.recording():
                     traced = program.trace(self._jitted, signature)
                 with self._stage("lower"), self._recorder.recording():

@@ -111,6 +111,12 @@ class Outdated(NamedTuple):
 Outcome = Built | Refused | Raised | Died | TimedOut
 
 
+def connection(descriptor: int) -> Connection:
+    """Take over a socket from another process, keeping it from any program that this one runs."""
+    os.set_inheritable(descriptor, False)
+    return Connection(descriptor)
+
+
 def send(connection: Connection, message: Any) -> None:
     buffers: list[pickle.PickleBuffer] = []
     data = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)

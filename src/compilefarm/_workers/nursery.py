@@ -1,11 +1,10 @@
 """The nursery: a fresh interpreter that imports JAX, starts no backend, and so may fork workers in milliseconds.
 
-A request brings two sockets. The worker gets one. On the other the nursery reports the worker's pid and later its
+A request brings three sockets. The worker gets two. On the third the nursery reports the worker's pid and later its
 exit status, and the parent closes it to have the worker killed. So a parent that dies kills its workers.
 """
 
 import contextlib
-import gc
 import importlib
 import json
 import os
@@ -22,6 +21,7 @@ from .. import _process
 from .._jax import private
 from .._keys import libraries, packages
 from . import launch, worker
+from .messages import connection
 
 _TICK = 0.5
 
@@ -57,24 +57,23 @@ class _Nursery:
             os._exit(0)
 
     def _start_worker(self) -> bool:
-        message, descriptors, _, _ = socket.recv_fds(self._control, 1, 2)
+        message, descriptors, _, _ = socket.recv_fds(self._control, 1, 3)
         if not message:
             return False
-        channel, status = (Connection(descriptor) for descriptor in descriptors)
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        with channel, contextlib.suppress(EOFError, OSError):
+        status, *ends = map(connection, descriptors)
+        with contextlib.suppress(EOFError, OSError):
             _preload(json.loads(status.recv_bytes()))
-            process = (
-                self._fork(channel, status)
-                if sys.platform == "linux" and not private.backend_started()
-                else _spawn(channel)
-            )
+            if sys.platform == "linux" and not private.backend_started():
+                process = self._fork(ends, status)
+            else:
+                process = launch.interpreter("worker", descriptors[1:], new_session=False)
             self._workers[status] = process
             status.send(process.pid)
+        for end in ends:
+            end.close()
         return True
 
-    def _fork(self, channel: Connection, status: Connection) -> Any:
+    def _fork(self, ends: list[Connection], status: Connection) -> Any:
         def run() -> None:
             signal.set_wakeup_fd(-1)
             for number in signal.SIGCHLD, signal.SIGTERM:
@@ -82,10 +81,9 @@ class _Nursery:
             inherited: list[Any] = [self._control, self._alarm, self._bell, status, *self._workers]
             for end in inherited:
                 end.close()
-            worker.serve(channel, nursery)
+            worker.serve(nursery, *ends)
 
         nursery = os.getpid()
-        gc.freeze()  # A collection in the worker would otherwise write to, and so copy, every page of objects.
         process = multiprocess.get_context("fork").Process(target=run)
         process.start()
         return process
@@ -114,10 +112,6 @@ def _kill(process: Any) -> None:
     process.kill()
 
 
-def _spawn(channel: Connection) -> Any:
-    return launch.interpreter("worker", channel.fileno(), new_session=False)
-
-
 def _preload(modules: list[str]) -> None:
     """Import libraries here, once, and not in every worker. A failure will show again in the worker."""
     for name in modules:
@@ -127,7 +121,7 @@ def _preload(modules: list[str]) -> None:
                 importlib.import_module(name)
 
 
-def main(descriptor: int, parent: int) -> NoReturn:
+def main(parent: int, descriptor: int) -> NoReturn:
     _process.is_worker = True
     os.set_inheritable(descriptor, False)
     private.missing()  # This imports all of JAX that a worker will need.

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import signal
 import socket
@@ -19,7 +20,7 @@ import psutil
 from . import launch
 from .messages import Died, Outcome, Outdated, Refused, Startup, Task, TimedOut, receive, send
 
-_TICK = 0.25
+_TICK = 0.1
 _LONGEST_START = 300
 _RECYCLE_ABOVE = 1536 << 20  # Resident bytes. XLA and JAX's caches give little back, and a new fork costs milliseconds.
 _IDLE_LIMIT = 130_000_000  # Bytes of its own that a worker may hold while it has nothing to do.
@@ -37,6 +38,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_in_a_fork)
 
 
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)  # Whatever the user gave `socket.setdefaulttimeout`.
+    return pair
+
+
 class LocalPool:
     """Workers on this machine."""
 
@@ -50,11 +58,11 @@ class LocalPool:
             if self._nursery and self._nursery[0].poll() is None:
                 return
             self.stop()
-            ours, theirs = socket.socketpair()
+            ours, theirs = _socket_pair()
             _open.add(ours)
             with theirs, contextlib.ExitStack() as undo:
                 undo.enter_context(ours)
-                self._nursery = launch.interpreter("nursery", theirs.fileno(), new_session=True), ours
+                self._nursery = launch.interpreter("nursery", [theirs.fileno()], new_session=True), ours
                 undo.pop_all()
 
     def stop(self) -> None:
@@ -73,48 +81,58 @@ class LocalPool:
     def seat(self) -> "Seat":
         return Seat(self)
 
-    def request_worker(self, modules: frozenset[str]) -> tuple[Connection, Connection]:
-        (channel, their_channel), (status, their_status) = socket.socketpair(), socket.socketpair()
-        with channel, status, their_channel, their_status, self._lock:
+    def request_worker(self, modules: frozenset[str]) -> list[Connection]:
+        """The parent's ends of a new worker's sockets: its status, its tasks and its stages."""
+        with contextlib.ExitStack() as stack, self._lock:
+            pairs = [[stack.enter_context(end) for end in _socket_pair()] for _ in range(3)]
             self.start()
             assert self._nursery
-            socket.send_fds(self._nursery[1], [b"w"], [their_channel.fileno(), their_status.fileno()])
-            ends = Connection(channel.detach()), Connection(status.detach())
+            socket.send_fds(self._nursery[1], [b"w"], [theirs.fileno() for _, theirs in pairs])
+            ends = [Connection(ours.detach()) for ours, _ in pairs]
         _open.update(ends)
-        ends[1].send_bytes(json.dumps(sorted(modules)).encode())
+        ends[0].send_bytes(json.dumps(sorted(modules)).encode())
         return ends
 
 
 class _Worker:
     def __init__(self, pool: LocalPool, task: Task) -> None:
         self.startup: Startup = task.startup
-        self._channel, self._status = pool.request_worker(task.parcel.modules)
+        # Stages have a socket that nobody waits on: waking up for each would be a large share of a small job.
+        self._status, self._channel, self._stages = pool.request_worker(task.parcel.modules)
+        os.set_blocking(self._stages.fileno(), False)
         self._process: psutil.Process | None = None
         self._holds: tuple[str, str] = ("", "")
         self.memory, self.stage, self.is_ready = 0, "start", False
 
     def run(self, task: Task, on_stage: Callable[[str], None]) -> Outcome | Outdated:
         self.stage = "start"
-        deadline: float | None = time.monotonic() + _LONGEST_START
+        deadline = time.monotonic() + _LONGEST_START
+
+        def tick() -> None:
+            nonlocal deadline
+            was = self.stage
+            self._look()
+            if self.stage != was:
+                on_stage(self.stage)
+                deadline = time.monotonic() + (task.timeout or math.inf) if was == "start" else deadline
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
         try:
             if not self.is_ready:
                 send(self._channel, (task.startup, task.setting.environment))
-                self._process = psutil.Process(self._next(deadline, self._status))
-                if isinstance(answer := self._next(deadline, self._channel), Refused):
+                self._process = psutil.Process(self._next(self._status, tick))
+                if isinstance(answer := self._next(self._channel, tick), Refused):
                     return answer
                 self.is_ready = True
             self._send(task)
-            while isinstance(message := self._next(deadline, self._channel), str):
-                if self.stage == "start":
-                    deadline = task.timeout and time.monotonic() + task.timeout
-                self.stage = message
-                on_stage(message)
+            outcome: Outcome | Outdated = self._next(self._channel, tick)
         except TimeoutError:
             return TimedOut(self.stage)
         except (EOFError, OSError, psutil.Error):
+            self._look()
             return Died(self._cause_of_death(), self.stage, self.memory)
-        self._measure()
-        outcome: Outcome | Outdated = message
+        self._look()
         return outcome
 
     def _send(self, task: Task) -> None:
@@ -123,17 +141,18 @@ class _Worker:
         parcel: Any = None if held[1] == task.parcel.token else task.parcel
         send(self._channel, dataclasses.replace(task, setting=setting, parcel=parcel))
 
-    def _next(self, deadline: float | None, source: Connection) -> Any:
+    def _next(self, source: Connection, tick: Callable[[], None]) -> Any:
         # A worker that left a child behind gives no EOF when it dies, so listen for the nursery's word too.
         while not (ready := wait({source, self._status}, _TICK)):
-            self._measure()
-            if deadline is not None and time.monotonic() > deadline:
-                raise TimeoutError
+            tick()
         if source not in ready:
             raise EOFError
         return source.recv() if source is self._status else receive(source)
 
-    def _measure(self) -> None:
+    def _look(self) -> None:
+        """Bring `stage` and `memory` up to date."""
+        with contextlib.suppress(OSError):
+            self.stage = [self.stage, *os.read(self._stages.fileno(), 4096).decode().split()][-1]
         with contextlib.suppress(psutil.Error):
             self.memory = (self._process and self._process.memory_info().rss) or self.memory
 
@@ -160,8 +179,8 @@ class _Worker:
             status.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self._status.close()
-        self._channel.close()
+        for end in self._status, self._channel, self._stages:
+            end.close()
 
 
 class Seat:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import gc
 import os
 import signal
 import sys
@@ -16,19 +17,21 @@ from .. import _process
 from .._errors import summary
 from .._jax import context
 from .builder import Builder, set_environment
-from .messages import Refused, Startup, receive, send
+from .messages import Refused, Startup, connection, receive, send
 
 _PR_SET_PDEATHSIG = 1
 _BACKGROUND_NICENESS = 10
 
 
-def serve(channel: Connection, nursery: int) -> NoReturn:
+def serve(nursery: int, channel: Connection, stages: Connection) -> NoReturn:
+    gc.freeze()  # A collection would otherwise write to, and so copy, every page of objects shared with the nursery.
+    gc.enable()
     try:
         _tie_to(nursery)
         startup, environment = receive(channel)
         try:
             _start_backend(startup, environment)
-            builder = Builder(startup, announce=lambda stage: send(channel, stage))
+            builder = Builder(startup, announce=lambda stage: os.write(stages.fileno(), f"{stage} ".encode()))
         except Exception as error:
             send(channel, Refused(f"a worker could not open the device ({summary(error)})"))
             raise EOFError from None
@@ -65,7 +68,6 @@ def _start_backend(startup: Startup, environment: dict[str, str]) -> None:
     jax.devices()
 
 
-def main(descriptor: int, nursery: int) -> NoReturn:
+def main(nursery: int, *descriptors: int) -> NoReturn:
     _process.is_worker = True
-    os.set_inheritable(descriptor, False)
-    serve(Connection(descriptor), nursery)
+    serve(nursery, *map(connection, descriptors))

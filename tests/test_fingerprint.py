@@ -1,0 +1,63 @@
+import collections
+import sys
+
+import jax
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from compilefarm._keys.fingerprint import fingerprint
+from compilefarm._keys.graph import Graph
+from compilefarm._shipping import pickler
+
+atoms = (
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=3) | st.binary(max_size=3)
+)
+values = st.recursive(
+    atoms,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.lists(inner, max_size=3).map(tuple)
+        | st.dictionaries(atoms, inner, max_size=3)
+        | st.lists(inner, max_size=3).map(collections.deque)
+    ),
+    max_leaves=6,
+)
+any_array = arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0))
+
+
+def digest(value):
+    return fingerprint(Graph(), {"value": value}).digest
+
+
+@given(values, values)
+def test_values_have_equal_fingerprints_only_if_they_are_spelled_alike(first, second):
+    assert (digest(first) == digest(second)) == (repr(first) == repr(second))
+
+
+@given(values)
+def test_a_value_keeps_its_fingerprint_when_it_travels(value):
+    assert digest(pickler.loads(pickler.dumps(value))) == digest(value)
+
+
+@given(any_array)
+def test_an_array_counts_by_content_however_it_is_laid_out(array):
+    spread = np.zeros((*array.shape, 2), array.dtype)[..., 0]
+    spread[...] = array
+    assert digest(spread) == digest(array.copy())
+    for view in spread, array.T:
+        assert digest(pickler.loads(pickler.dumps(view))) == digest(view)
+
+
+@given(any_array.filter(np.size), st.data())
+def test_every_byte_of_an_array_counts(array, data):
+    other = array.copy()
+    other.reshape(-1).view(np.uint8)[data.draw(st.integers(0, array.nbytes - 1))] ^= 1
+    assert digest(other) != digest(array)
+
+
+def test_a_chain_of_calls_longer_than_the_recursion_limit_is_walked_and_sent():
+    count, space = sys.getrecursionlimit() + 100, {"f0": jax.numpy.sin}
+    exec("\n".join(f"def f{n + 1}(a): return f{n}(a)" for n in range(count)), space)
+    assert digest(pickler.loads(pickler.dumps(space[f"f{count}"]))) == digest(space[f"f{count}"])

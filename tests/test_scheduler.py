@@ -1,0 +1,126 @@
+import heapq
+import random
+
+import pytest
+
+from compilefarm._coordinator.scheduler import WORKERS_PER_GPU, Needs, Scheduler
+from compilefarm._workers import resources
+
+PLENTY = 1 << 50
+
+
+def filled(**needs):
+    scheduler = Scheduler()
+    for job, its in needs.items():
+        scheduler.add(job, its)
+    return scheduler
+
+
+def drain(scheduler, now=0, memory=PLENTY, workers=99):
+    return "".join(iter(lambda: scheduler.take(now, memory, workers), None))
+
+
+def test_untimed_jobs_then_the_longest_and_a_waited_for_job_before_all():
+    scheduler = filled(a=Needs(1), b=Needs(5), c=Needs(), d=Needs(), e=Needs(0.1), f=Needs(9), g=Needs(is_guess=True))
+    scheduler.promote("e")
+    scheduler.remove("f")
+    assert drain(scheduler) == "ecdbag"
+    assert len(scheduler) == 0
+
+
+def test_jobs_wait_for_memory_but_one_always_runs():
+    scheduler = filled(a=Needs(3, 60), b=Needs(2, 60), c=Needs(1, 500))
+    for job in "abc":
+        assert drain(scheduler, memory=100) == job
+        scheduler.finish(job)
+
+
+def test_a_retry_runs_alone():
+    scheduler = filled(a=Needs(), b=Needs(), c=Needs())
+    assert [scheduler.take(0, PLENTY, 2) for _ in range(2)] == ["a", "b"]
+    scheduler.retry_alone("a")
+    assert drain(scheduler) == ""
+    scheduler.finish("b")
+    assert drain(scheduler) == "a"
+    scheduler.finish("a")
+    assert drain(scheduler) == "c"
+
+
+def test_a_postponed_job_comes_back_in_time():
+    scheduler = filled(a=Needs())
+    scheduler.postpone(drain(scheduler), until=5)
+    assert (drain(scheduler, now=4), len(scheduler), drain(scheduler, now=5)) == ("", 1, "a")
+
+
+def test_a_busy_gpu_holds_back_only_its_own_jobs():
+    first, second = Needs(gpus=frozenset([0])), Needs(gpus=frozenset([1]))
+    scheduler = filled(a=first, b=first, c=first, d=second, e=Needs(gpus=frozenset([0, 1])), f=Needs())
+    assert (WORKERS_PER_GPU, drain(scheduler)) == (2, "abdf")
+    scheduler.finish("a")
+    assert drain(scheduler) == "c"
+
+
+def test_guesses_leave_a_worker_free():
+    assert drain(filled(**dict.fromkeys("abcd", Needs(is_guess=True))), workers=3) == "ab"
+
+
+def test_100_000_jobs_on_64_workers_end_near_the_lower_bound():
+    rng = random.Random(0)
+    times = [rng.lognormvariate(0, 1.5) for _ in range(100_000)]
+    scheduler, running, now, started = Scheduler(), [], 0, set()
+    for job, seconds in enumerate(times):
+        scheduler.add(job, Needs(seconds))
+    while running or len(scheduler):
+        while len(running) < 64 and (job := scheduler.take(now, PLENTY, 64)) is not None:
+            started.add(job)
+            heapq.heappush(running, (now + times[job], job))
+        now, job = heapq.heappop(running)
+        scheduler.finish(job)
+    assert len(started) == len(times)
+    assert now < 1.01 * max(sum(times) / 64, *times)
+
+
+CGROUPS = {
+    "version 2, limited above": (
+        "0::/pod/task",
+        {
+            "pod/cpu.max": "150000 100000",
+            "pod/memory.max": "1000000",
+            "pod/memory.current": "700000",
+            "pod/memory.stat": "anon 5\ninactive_file 100000",
+            "pod/task/cpu.max": "max 100000",
+            "pod/task/memory.max": "max",
+            "pod/task/memory.current": "5",
+        },
+    ),
+    "version 1, seen from inside a container": (
+        "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc",
+        {
+            "cpu/cpu.cfs_quota_us": "200000",
+            "cpu/cpu.cfs_period_us": "100000",
+            "memory/memory.limit_in_bytes": "1000000",
+            "memory/memory.usage_in_bytes": "700000",
+            "memory/memory.stat": "total_inactive_file 100000",
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CGROUPS)
+def test_container_limits_and_affinity(name, tmp_path, monkeypatch):
+    membership, files = CGROUPS[name]
+    for path, text in {"membership": membership, **files}.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    where = str(tmp_path / "membership"), str(tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(16)), raising=False)
+    assert (resources.cores(*where), resources.free_memory(*where)) == (2, 400_000)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {3})
+    assert resources.cores(*where) == 1
+
+
+@pytest.mark.parametrize(("memory", "workers"), [(0, 1), (3.5, 3), (100, 8)])
+def test_workers_are_sized_by_cores_and_memory(monkeypatch, memory, workers):
+    monkeypatch.setattr(resources, "cores", lambda: 8)
+    monkeypatch.setattr(resources, "free_memory", lambda: int(memory * resources.WORKER_MEMORY))
+    assert resources.affordable_workers() == workers
