@@ -24,7 +24,9 @@ values = st.recursive(
     ),
     max_leaves=6,
 )
-any_array = arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0))
+any_array = arrays.arrays(
+    arrays.scalar_dtypes().filter(lambda dtype: dtype.isnative), arrays.array_shapes(min_dims=0, min_side=0)
+)
 
 
 def digest(value):

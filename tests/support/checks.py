@@ -18,6 +18,9 @@ def identical(got, expected):
     (got_leaves, got_tree), (expected_leaves, expected_tree) = jax.tree.flatten(got), jax.tree.flatten(expected)
     assert got_tree == expected_tree
     for ours, theirs in zip(got_leaves, expected_leaves, strict=True):
+        if not isinstance(theirs, jax.Array):
+            assert ours == theirs
+            continue
         assert jax.typeof(ours) == jax.typeof(theirs)
         assert ours.committed == theirs.committed
         assert ours.sharding.is_equivalent_to(theirs.sharding, ours.ndim)

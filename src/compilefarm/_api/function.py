@@ -21,6 +21,7 @@ from .._jax import context, dispatch, objects
 from .._jax.executable import Executable
 from .._jax.signature import Signature
 from .._workers import resources
+from . import filters
 from .spec import Spec
 
 _P = ParamSpec("_P")
@@ -69,7 +70,8 @@ class Function(Generic[_P, _R]):
         # Holding the dispatcher in this slot takes a call straight to C++, with no frame of ours between.
         __slots__ = ("__call__", "__dict__", "__weakref__")
 
-    _plain: Any
+    _plain: Any  # What this stands in for.
+    _jitted: Any  # The jit object inside it, which is nearly always the same thing.
     _key: Hashable
     _name: str
     _origin: Origin
@@ -85,9 +87,10 @@ class Function(Generic[_P, _R]):
         """`jits` lets requests for one function share a jit object, and with it a trip to each worker."""
         if id(function) not in jits:
             plain = function._plain if isinstance(function, Function) else function
-            jits[id(function)] = plain if objects.is_jit(plain) else jax.jit(plain)
+            jits[id(function)] = plain if objects.is_jit(filters.jit_inside(plain)) else jax.jit(plain)
         self: Function[..., Any] = object.__new__(cls)
         self._plain, self._key, self._name, self._origin = jits[id(function)], key, name, origin
+        self._jitted = filters.jit_inside(self._plain)
         functools.update_wrapper(self, objects.function_of(self._plain), updated=())
         self._lock = threading.RLock()
         self._reset()
@@ -96,19 +99,22 @@ class Function(Generic[_P, _R]):
 
     def _reset(self) -> None:
         self._jobs: dict[Hashable, Job] = {}
+        self._on_one_device: dict[Hashable, Job] = {}
         self._batches: dict[Job, Batch] = {}
-        object.__setattr__(self, "__call__", dispatch.dispatcher(self._plain, self._choose))
+        object.__setattr__(
+            self, "__call__", filters.around(self._plain, dispatch.dispatcher(self._jitted, self._choose))
+        )
 
     def _expect(self, specs: Sequence[Spec]) -> list[Job]:
         """Make a job for each distinct signature."""
-        for spec in specs:
-            job = Job(self._name, self._plain, None, len(self._jobs), example=spec)
+        for spec in (filters.inner_spec(self._plain, spec) for spec in specs):
+            job = Job(self._name, self._jitted, None, len(self._jobs), example=spec)
             try:
                 if reason := context.why_only_jit():
                     raise Detour(reason)
-                signature = Signature.of(self._plain, spec.args, spec.kwargs)[0]
+                signature = Signature.of(self._jitted, spec.args, spec.kwargs)[0]
                 job.signature = signature if spec.device is None else signature.on(spec.device)
-                self._jobs.setdefault((job.signature, context.call_context()), job)
+                self._add(job, context.call_context())
             except Detour as detour:
                 job.reason = str(detour)
                 self._jobs[job] = job
@@ -122,22 +128,35 @@ class Function(Generic[_P, _R]):
         if context.why_only_jit():
             return None
         try:
-            signature, arrays = Signature.of(self._plain, args, kwargs)
+            signature, arrays = Signature.of(self._jitted, args, kwargs)
         except Detour:
             return None
         index = signature, context.call_context()
-        job = self._jobs.get(index) or self._compile_now(index, signature)
+        job = self._jobs.get(index) or self._equivalent(*index) or self._compile_now(index, signature)
         self._wait_for([job])
         if job.error is not None:
             raise CompileError({self._key: job.error})
         return (job.executable, arrays) if job.executable else None
 
-    def _compile_now(self, index: Hashable, signature: Signature) -> Job:
+    def _equivalent(self, signature: Signature, call_context: Hashable) -> Job | None:
+        """A job that differs only in which of the arguments say what device they are all to be on."""
+        job = self._on_one_device.get((signature.loosened(), call_context))
+        if job and job.signature and self._wait_for([job]) and (executable := job.executable):
+            return job if executable.is_pinned_by(signature) == executable.is_pinned_by(job.signature) else None
+        return None
+
+    def _add(self, job: Job, call_context: Hashable) -> None:
+        assert job.signature
+        job = self._jobs.setdefault((job.signature, call_context), job)
+        if job.signature and any(leaf.sharding is not None for leaf in job.signature.leaves):
+            self._on_one_device.setdefault((job.signature.loosened(), call_context), job)
+
+    def _compile_now(self, index: tuple[Signature, Hashable], signature: Signature) -> Job:
         """As with jit, an error is raised as it is, and the next call tries again."""
         with self._lock:
             if index in self._jobs:
                 return self._jobs[index]
-            job = Job(self._name, self._plain, signature, len(self._jobs))
+            job = Job(self._name, self._jitted, signature, len(self._jobs))
             origin = self._origin
             batch = Batch([job], Store(resolve_folder(origin.cache)), origin.coordinator(), origin.options())
             try:
@@ -148,7 +167,7 @@ class Function(Generic[_P, _R]):
                 raise
             if job.error is not None:
                 raise job.error
-            self._jobs[index] = job
+            self._add(job, index[1])
             return job
 
     def _wait_for(self, jobs: Sequence[Job], block: bool = True) -> bool:
@@ -194,7 +213,7 @@ class Function(Generic[_P, _R]):
 
     def clear_cache(self) -> None:
         """Forget the executables held in memory. The next call looks at the function afresh."""
-        self._plain.clear_cache()
+        self._jitted.clear_cache()
         self._reset()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

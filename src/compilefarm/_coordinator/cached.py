@@ -47,12 +47,12 @@ def _load(batch: "Batch", job: Job, entry: Entry, program: Entry) -> None:
     if batch.is_cancelled or snapshot is None or signature is None:
         return
     try:
-        with job.timing("load"), batch.context.applied():
+        with job.timing("load"):
             for module in entry.header["imports"]:
                 _import_if_present(module)
             wiring = pickler.loads(entry.body(), known=snapshot.fingerprint.objects)
             executable = Executable(wiring.load(programs.unpack(program)), wiring, signature.tree)
-            error = local.verify(job, entry.header["program"], wiring) if job.lowered else None
+            error = local.verify(batch, job, entry.header["program"], wiring)
     except Exception as failure:
         reason = f"its executable does not load here ({summary(failure)})"
         if not isinstance(failure, MemoryError) and "RESOURCE_EXHAUSTED" not in str(failure):

@@ -129,13 +129,18 @@ def trace_for_verifying(batch: "Batch") -> None:
                 batch.finish(job, error)
 
 
-def verify(job: Job, program_key: str, wiring: Wiring) -> Exception | None:
-    """The error, if what was loaded is not what tracing here gave."""
-    assert job.lowered
-    if key.program_key(job.lowered.program().parts()) == program_key and _essence(job.lowered.essence()) == _essence(
-        wiring.essence()
-    ):
+def is_same_program(lowered: program.Lowered, program_key: str, wiring: Wiring) -> bool:
+    same_constants = _essence(lowered.essence()) == _essence(wiring.essence())
+    return same_constants and key.program_key(lowered.program().parts()) == program_key
+
+
+def verify(batch: "Batch", job: Job, program_key: str, wiring: Wiring) -> Exception | None:
+    """The error, if the job was also traced here and what was loaded is something else."""
+    if job.lowered is None:
         return None
+    with batch.context.applied():
+        if is_same_program(job.lowered, program_key, wiring):
+            return None
     return RuntimeError(
         f"{job.label}: tracing it here gives another program than the one its executable came from, so it reads "
         'something that the key cannot see. Use retrace="always", or change salt when that input changes.'

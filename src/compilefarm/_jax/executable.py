@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from . import private
+from .signature import Signature
 
 _BOUND_TO_A_PROCESS = ("xla_executable", "backend", "device_list")
 _initialising = threading.Lock()
@@ -79,11 +80,21 @@ class Executable:
             device_list=private.xla.DeviceList(wiring.devices),
             **wiring.fields,
         ).load()
-        self._constants = self._executable.shard_const_args(wiring.constants)
+
+    @functools.cached_property
+    def _constants(self) -> list[Any]:
+        """Put on the device at the first call, when the context is surely the one that they were made in."""
+        constants: list[Any] = self._executable.shard_const_args(self.wiring.constants)
+        return constants
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         results: list[Any] = self._executable.unsafe_call(*self._constants, *arrays)
         return results
+
+    def is_pinned_by(self, signature: Signature) -> bool:
+        """Whether an argument that is really used is committed. Jit ignores where the others are."""
+        first, kept = len(self.wiring.constants), self.wiring.fields["kept_var_idx"]
+        return any(leaf.sharding is not None and i in kept for i, leaf in enumerate(signature.leaves, first))
 
     def fastpath(self, arrays: Sequence[Any], results: Sequence[Any]) -> Any:
         """What lets JAX's C++ dispatcher make such a call by itself, or None if it cannot."""

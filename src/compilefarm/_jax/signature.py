@@ -78,6 +78,17 @@ class Signature(NamedTuple):
         sharding = jax.sharding.make_single_device_sharding(device)
         return self._replace(leaves=tuple(leaf._replace(sharding=sharding) for leaf in self.leaves))
 
+    def loosened(self) -> "Signature":
+        """With one device, jit moves the uncommitted arrays there. This is the signature with all of them moved."""
+        placements = {(leaf.sharding, leaf.layout) for leaf in self.leaves} - {(None, None)}
+        if len(placements) == 1:
+            sharding, layout = placements.pop()
+            if layout is None and not isinstance(sharding, jax.NamedSharding):
+                device = next(iter(sharding.device_set))
+                if sharding == jax.sharding.make_single_device_sharding(device):
+                    return self.on(device)
+        return self
+
     def arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The call's arguments, with these values for its arrays."""
         dynamic, kwargs = self.tree.unflatten(values)

@@ -1,0 +1,183 @@
+"""Placement, on four CPU devices; the set-up of GPU workers, without hardware; and GPUs, where there are any."""
+
+import json
+import subprocess
+import sys
+from typing import NamedTuple
+
+import jax
+import pytest
+from checks import routes, x
+from sandbox import FOUR_CPUS, Sandbox
+
+from compilefarm._workers import outfit
+
+# Each is `(context, function, arguments)`.
+CASES = {
+    "committed argument": "nothing(), f, (put(m, devices[2]),)",
+    "uncommitted argument elsewhere": "nothing(), f, (made_on(devices[3]),)",
+    "default device": "jax.default_device(devices[1]), f, (m,)",
+    "committed constant": "nothing(), lambda a, c=put(m, devices[3]): a + c, (m,)",
+    "device_put inside": "nothing(), lambda a: put(a, devices[2]) + 1, (m,)",
+    "sharded argument": "nothing(), f, (put(m, rows(line)),)",
+    "mesh in another order": "nothing(), f, (put(m, rows(shuffled)),)",
+    "part of the devices": "nothing(), f, (put(m, rows(Mesh(np.array([devices[3], devices[1]]), 'i'))),)",
+    "two axes": "nothing(), f, (put(m, NamedSharding(square, P('j', 'i'))),)",
+    "shardings in jit's options": "nothing(), jax.jit(f, in_shardings=rows(shuffled), out_shardings=rows(shuffled)), (m,)",
+    "constraint": "nothing(), lambda a: jax.lax.with_sharding_constraint(a, rows(line)) + 2, (m,)",
+    "set_mesh": "jax.set_mesh(shuffled), jax.jit(f, in_shardings=P('i')), (m,)",
+    "explicit axes": "jax.set_mesh(explicit), lambda a: a + jnp.ones((4, 4), out_sharding=P('i')), (put(m, rows(explicit)),)",
+    "with mesh": "shuffled, lambda a: jax.lax.with_sharding_constraint(a, P('i')) * 3, (m,)",
+    "shard_map": "nothing(), jax.shard_map(lambda a: jax.lax.psum(a, 'j') + jax.lax.axis_index('i'), mesh=square, "
+    "in_specs=P('i', 'j'), out_specs=P('i'), axis_names={'i', 'j'}), (m,)",
+    "sharded keys": "nothing(), jax.vmap(jax.random.split), (put(jax.random.split(jax.random.key(0), 4), rows(line)),)",
+    "rbg keys": "nothing(), lambda k: (k, jax.random.normal(k)), (put(jax.random.key(0, impl='rbg'), devices[1]),)",
+    "sharded constant": "nothing(), lambda a, c=put(np.ones((4, 4, 999), 'f'), rows(shuffled)): a + c.sum(2), (m,)",
+    "callback on a mesh": "nothing(), lambda a: jax.pure_callback(np.negative, m, a), (put(m, rows(shuffled)),)",
+    "counts the devices": "nothing(), lambda a: a * jax.device_count(), (m,)",
+    "layout": "nothing(), f, (put(m, Format(Layout((1, 0)), jax.sharding.make_single_device_sharding(devices[0]))),)",
+}
+RUNNER = """
+    import json, traceback, warnings
+    from contextlib import nullcontext as nothing
+    from jax import NamedSharding, P, device_put as put
+    from jax.experimental.layout import Format, Layout
+    from jax.sharding import Mesh
+    devices, m = jax.devices(), np.arange(16, dtype=np.float32).reshape(4, 4)
+    line, shuffled = Mesh(np.array(devices), "i"), Mesh(np.array(devices)[[2, 0, 3, 1]], "i")
+    square, explicit = Mesh(np.array(devices[::-1]).reshape(2, 2), ("i", "j")), jax.make_mesh((4,), ("i",))
+    rows = lambda mesh: NamedSharding(mesh, P("i"))
+    def f(a): return a * 2 - a.sum(0)
+    def made_on(device):
+        with jax.default_device(device):
+            return jnp.array(m)
+    results = {}
+    with cf.Farm() as farm:
+        for name, case in json.load(open("cases.json")).items():
+            context, function, args = eval(case)
+            try:
+                with context:
+                    compiled = farm.compile_all(function, args)
+                    answers = [compiled(*args), compiled(*args)]
+                    expected = (function if hasattr(function, "lower") else jax.jit(function))(*args)
+                identical(answers, [expected, expected])
+                farmed(compiled)
+                results[name] = routes(compiled)
+            except Exception:
+                results[name] = traceback.format_exc()
+    print(json.dumps(results))
+"""
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    box = Sandbox(tmp_path_factory.mktemp("devices")).script(RUNNER)
+    box.write("cases.json", json.dumps(CASES))
+    return [json.loads(box.run(PYTHONHASHSEED=seed, **FOUR_CPUS).stdout) for seed in "12"]
+
+
+@pytest.mark.xdist_group("devices")
+@pytest.mark.parametrize("name", CASES)
+def test_placement_is_jits_cold_and_warm(runs, name):
+    cold, warm = (run[name] for run in runs)
+    assert cold in (["worker"], ["retraced"], ["cached"]), cold
+    assert warm == ["cached"], warm
+
+
+def test_one_function_on_several_devices_compiles_once(box):
+    box.script("""
+        devices = jax.devices()
+        function = cf.compile_all(jax.jit(lambda a, k: a * k, donate_argnums=0), [cf.Spec(x, 2.0).on(d) for d in devices])
+        print(*sorted(routes(function)))
+        for device in devices * 2:
+            for k in 2.0, jax.device_put(2.0, device):
+                given = jax.device_put(jnp.array(x), device)
+                with no_jax_compiles():
+                    answer = function(given, k)
+                assert (answer.tolist(), answer.devices(), answer.committed) == ([2, 4, 6], {device}, True)
+                assert given.is_deleted()
+        assert len(function.reports) == 4
+        unused = cf.compile_all(lambda a, b: b + 1, cf.Spec(x, x).on(devices[3]))
+        args = jax.device_put(x, devices[3]), x
+        identical(unused(*args), jax.jit(lambda a, b: b + 1)(*args))
+        with raises(ValueError, match="incompatible devices"):
+            function(jax.device_put(x, devices[0]), jax.device_put(2.0, devices[1]))
+    """)
+    assert box.run(**FOUR_CPUS).stdout == "retraced retraced retraced worker\n"
+    assert box.run(**FOUR_CPUS).stdout == "cached cached cached cached\n"
+
+
+class Gpu(NamedTuple):
+    id: int
+    local_hardware_id: int
+    platform: str = "gpu"
+
+
+GPUS = [Gpu(0, 4), Gpu(1, 5), Gpu(2, 7)]
+
+
+def test_a_gpu_worker_sees_only_its_jobs_devices_and_never_preallocates(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
+    some, every = outfit.startup({GPUS[2], GPUS[1]}, GPUS, False), outfit.startup(set(GPUS), GPUS, False)
+    assert (some.options["jax_cuda_visible_devices"], some.devices) == ("5,7", (("gpu", 1), ("gpu", 2)))
+    assert (every.options["jax_cuda_visible_devices"], every.devices) == ("all", None)
+    assert {startup.variables["XLA_PYTHON_CLIENT_PREALLOCATE"] for startup in (some, every)} == {"false"}
+
+
+def test_a_worker_that_sees_one_device_stands_in_for_the_parents(box):
+    """CPU devices play the GPUs: the worker has one, which it numbers 0, for the parent's device 2."""
+    box.script("""
+        from compilefarm._workers import outfit
+        real = outfit.startup
+        def narrowed(*arguments):
+            startup = real(*arguments)
+            return startup._replace(options=startup.options | {"jax_num_cpu_devices": 1}, devices=(("cpu", 2),))
+        outfit.startup = narrowed
+        jax.config.update("jax_num_cpu_devices", 4)
+        given = jax.device_put(x, jax.devices()[2])
+        counters = [lambda a, count=count: a * len(np.atleast_1d(count())) for count in (jax.devices, jax.local_devices)]
+        plain, *counting = cf.compile_all([lambda a: a + jnp.ones(3), *counters], (given,), workers=1)
+        went(plain, "worker")
+        identical(plain(given), given + 1)
+        for function in counting:
+            assert function(given)[0] == 4 and "list of devices" in function.reports[0].reason
+    """).run()
+
+
+def test_a_device_that_a_worker_cannot_open_sends_the_job_here(farm, monkeypatch):
+    real = outfit.startup
+    monkeypatch.setattr(outfit, "startup", lambda *args: real(*args)._replace(options={"jax_platforms": "rocm"}))
+    function = farm.compile_all(abs, (x,))
+    assert routes(function) == ["local"] and "could not open the device" in function.reports[0].reason
+
+
+@pytest.mark.parametrize(("name", "value", "words"), [("default_backend", "tpu", "TPU"), ("process_count", 2, "hosts")])
+def test_tpus_and_several_hosts_get_no_worker(farm, monkeypatch, name, value, words):
+    monkeypatch.setattr(jax, name, lambda: value)
+    function = farm.compile_all(abs, (x,))
+    assert routes(function) == ["local"] and words in function.reports[0].reason
+
+
+@pytest.mark.gpu
+def test_on_real_gpus(box):
+    probe = [sys.executable, "-c", "import jax; jax.devices('gpu')"]
+    if subprocess.run(probe, env=box.environment(JAX_PLATFORMS=""), capture_output=True).returncode:
+        pytest.skip("needs a GPU")
+    box.script("""
+        gpus, m, seen = jax.devices(), np.eye(64, dtype=np.float32) + 0.01, []
+        def f(a):
+            jax.debug.callback(seen.append, a[0, 0])
+            return jnp.linalg.inv(a) @ a + jax.random.normal(jax.random.key(0))
+        placements = [*gpus, jax.NamedSharding(jax.sharding.Mesh(np.array(gpus[::-1]), "i"), jax.P())]
+        arguments = [m, *(jax.device_put(m, placement) for placement in placements)]
+        function = cf.compile_all(f, [(argument,) for argument in arguments])
+        went(function, *sys.argv[1:])
+        for argument in arguments:
+            answer, expected = function(argument), jax.jit(f)(argument)
+            np.testing.assert_allclose(answer, expected, atol=1e-2)
+            assert answer.devices() == expected.devices()
+        jax.effects_barrier()
+        assert len(seen) == 2 * len(arguments)
+    """)
+    box.run("worker", "retraced", JAX_PLATFORMS="", XLA_PYTHON_CLIENT_MEM_FRACTION="0.5")
+    box.run("cached", JAX_PLATFORMS="")
