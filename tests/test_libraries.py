@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import farmed, identical, routes, went, x
+from checks import farmed, identical, routes, x
 from sandbox import ROOT
 
 import compilefarm as cf

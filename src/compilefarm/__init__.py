@@ -6,13 +6,16 @@ import typing as _typing
 from . import _process as _process
 
 if _typing.TYPE_CHECKING:
+    from ._api.bundle import load, save
     from ._api.farm import Farm, compile_all
     from ._api.function import Function
+    from ._api.jit import jit
     from ._api.spec import Spec
+    from ._api.surprises import no_compile
     from ._coordinator.job import Report
     from ._errors import CompileError
 
-__all__ = ["CompileError", "Farm", "Function", "Report", "Spec", "compile_all"]
+__all__ = ["CompileError", "Farm", "Function", "Report", "Spec", "compile_all", "jit", "load", "no_compile", "save"]
 
 # Names load on first use, so that importing the package imports no JAX.
 _HOMES = {
@@ -22,6 +25,10 @@ _HOMES = {
     "Report": "._coordinator.job",
     "Spec": "._api.spec",
     "compile_all": "._api.farm",
+    "jit": "._api.jit",
+    "load": "._api.bundle",
+    "no_compile": "._api.surprises",
+    "save": "._api.bundle",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -1,68 +1,46 @@
 """`Function`: a jitted function whose executables come from the farm."""
 
+import contextlib
 import functools
+import os
+import sys
 import threading
 import types
+import warnings
 import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
 from .. import _process
-from .._cache.store import CacheOption, Store, resolve_folder
-from .._coordinator import coordinator
-from .._coordinator.batch import Batch, Options
-from .._coordinator.coordinator import Coordinator
+from .._cache.store import Store
+from .._coordinator.batch import Batch
 from .._coordinator.job import Job, Report
 from .._errors import CompileError, Detour
 from .._jax import context, dispatch, objects
 from .._jax.executable import Executable
 from .._jax.signature import Signature
-from .._workers import resources
-from . import filters
+from . import filters, surprises
+from .origin import Origin
 from .spec import Spec
 
 _P = ParamSpec("_P")
+_Q = ParamSpec("_Q")
 _R = TypeVar("_R", covariant=True)
 
-
-def check_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{option}: {value!r} is not a choice. Give one of {', '.join(map(repr, choices))}.")
-
-
-@dataclass(frozen=True)
-class Origin:
-    """How a function was asked for. A signature that it meets later is compiled the same way."""
-
-    cache: CacheOption
-    retrace: str
-    salt: str | None
-    timeout: float | None = None
-    farm: Coordinator | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("retrace", self.retrace, ("auto", "always", "verify"))
-        if self.salt is not None and not isinstance(self.salt, str):
-            raise TypeError(f"salt: {self.salt!r} is not a string. Give str(value), or None.")
-
-    def options(self, background: bool = False) -> Options:
-        return Options(self.timeout, self.retrace, self.salt, background)
-
-    def coordinator(self) -> Coordinator:
-        if self.farm and self.farm.is_usable and self.farm.lingers:
-            return self.farm
-        return coordinator.shared(self.farm.workers if self.farm else resources.requested_workers(None))
+_Index = tuple[Signature, context.CallContext]
 
 
 class Function(Generic[_P, _R]):
-    """Called like the jitted function. Get one from `compile_all`."""
+    """Called like the jitted function. Get one from `compile_all`, `jit` or `load`."""
 
     __module__ = "compilefarm"
 
     if TYPE_CHECKING:
+        __name__: str
+        __qualname__: str
+        __wrapped__: Any
 
         def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
 
@@ -70,40 +48,46 @@ class Function(Generic[_P, _R]):
         # Holding the dispatcher in this slot takes a call straight to C++, with no frame of ours between.
         __slots__ = ("__call__", "__dict__", "__weakref__")
 
+        # The user's own attributes live on the jit object, which is what a trace of a caller sees.
+        def __getattr__(self, name):
+            if name.startswith("_"):
+                raise AttributeError(name)
+            return getattr(self._plain, name)
+
+        def __setattr__(self, name, value):
+            if name.startswith("_"):
+                object.__setattr__(self, name, value)
+            else:
+                setattr(self._plain, name, value)
+
     _plain: Any  # What this stands in for.
     _jitted: Any  # The jit object inside it, which is nearly always the same thing.
     _key: Hashable
     _name: str
     _origin: Origin
-    _lock: threading.RLock
+    _is_precompiled: bool
+    _has_missed: bool
 
     def __init__(self) -> None:
-        raise TypeError("Function is not made directly. Use compilefarm.compile_all.")
+        raise TypeError("Function is not made directly. Use compilefarm.compile_all or compilefarm.jit.")
 
     @classmethod
-    def _for(
-        cls, function: Any, key: Hashable, name: str, origin: Origin, jits: dict[int, Any]
-    ) -> "Function[..., Any]":
-        """`jits` lets requests for one function share a jit object, and with it a trip to each worker."""
-        if id(function) not in jits:
-            plain = function._plain if isinstance(function, Function) else function
-            jits[id(function)] = plain if objects.is_jit(filters.jit_inside(plain)) else jax.jit(plain)
+    def _of(cls, plain: Any, key: Hashable, name: str, origin: Origin, is_precompiled: bool) -> "Function[..., Any]":
         self: Function[..., Any] = object.__new__(cls)
-        self._plain, self._key, self._name, self._origin = jits[id(function)], key, name, origin
-        self._jitted = filters.jit_inside(self._plain)
-        functools.update_wrapper(self, objects.function_of(self._plain), updated=())
-        self._lock = threading.RLock()
+        self._plain, self._jitted, self._key, self._name = plain, filters.jit_inside(plain), key, name
+        self._origin, self._is_precompiled, self._has_missed = origin, is_precompiled, False
+        functools.update_wrapper(self, objects.function_of(plain), updated=())
         self._reset()
         _functions.add(self)
         return self
 
     def _reset(self) -> None:
-        self._jobs: dict[Hashable, Job] = {}
-        self._on_one_device: dict[Hashable, Job] = {}
+        self._jobs: dict[Any, Job] = {}  # By index; a job without a signature is its own key.
+        self._on_one_device: dict[_Index, Job] = {}
         self._batches: dict[Job, Batch] = {}
-        object.__setattr__(
-            self, "__call__", filters.around(self._plain, dispatch.dispatcher(self._jitted, self._choose))
-        )
+        self._turns: dict[_Index, threading.RLock] = {}
+        dispatcher = dispatch.dispatcher(self._jitted, self._choose)
+        object.__setattr__(self, "__call__", filters.around(self._plain, dispatcher))
 
     def _expect(self, specs: Sequence[Spec]) -> list[Job]:
         """Make a job for each distinct signature."""
@@ -123,6 +107,13 @@ class Function(Generic[_P, _R]):
     def _await_from(self, batch: Batch) -> None:
         self._batches = dict.fromkeys(self._jobs.values(), batch)
 
+    def _add(self, job: Job, call_context: context.CallContext) -> None:
+        signature = job.signature
+        assert signature
+        job = self._jobs.setdefault((signature, call_context), job)
+        if any(leaf.sharding is not None for leaf in signature.leaves):
+            self._on_one_device.setdefault((signature.loosened(), call_context), job)
+
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, list[Any]] | None:
         _process.refuse_if_forked(self._name)
         if context.why_only_jit():
@@ -132,43 +123,55 @@ class Function(Generic[_P, _R]):
         except Detour:
             return None
         index = signature, context.call_context()
-        job = self._jobs.get(index) or self._equivalent(*index) or self._compile_now(index, signature)
+        job = self._jobs.get(index) or self._equivalent(*index)
+        if job is None:
+            # Threads that meet one new signature compile it once. Those with different ones do not wait for each other.
+            with self._turns.setdefault(index, threading.RLock()):
+                job = self._jobs.get(index) or self._compile_now(index)
         self._wait_for([job])
         if job.error is not None:
             raise CompileError({self._key: job.error})
         return (job.executable, arrays) if job.executable else None
 
-    def _equivalent(self, signature: Signature, call_context: Hashable) -> Job | None:
+    def _equivalent(self, signature: Signature, call_context: context.CallContext) -> Job | None:
         """A job that differs only in which of the arguments say what device they are all to be on."""
-        job = self._on_one_device.get((signature.loosened(), call_context))
+        job = self._on_one_device.get((signature.loosened(), call_context)) if self._on_one_device else None
         if job and job.signature and self._wait_for([job]) and (executable := job.executable):
             return job if executable.is_pinned_by(signature) == executable.is_pinned_by(job.signature) else None
         return None
 
-    def _add(self, job: Job, call_context: Hashable) -> None:
-        assert job.signature
-        job = self._jobs.setdefault((job.signature, call_context), job)
-        if job.signature and any(leaf.sharding is not None for leaf in job.signature.leaves):
-            self._on_one_device.setdefault((job.signature.loosened(), call_context), job)
+    def _compile_now(self, index: _Index) -> Job:
+        """As with jit, the function's error is raised as it is, and the next call tries again."""
+        known = [other for other in list(self._jobs) if isinstance(other, tuple)]
+        difference = functools.partial(surprises.difference, self._jitted, *index, known)
+        forbid = surprises.prohibition(lambda _: difference())
+        if self._is_precompiled and known and not self._has_missed and not forbid:
+            self._has_missed = True
+            message = f"{self._name} was not built for this call, and is compiled for it now: {difference()}."
+            warnings.warn(f"{message} Add the call to its specs. This is said once.", stacklevel=_callers_level())
+        job, origin = Job(self._name, self._jitted, index[0], len(self._jobs)), self._origin
+        batch = Batch([job], origin.store(), origin.coordinator(), origin.options(forbid=forbid))
+        batch.run(meanwhile=lambda: self._learn(job, batch))
+        if job.error is not None:
+            raise CompileError({self._key: job.error}) if forbid or job.is_workers_fault else job.error
+        self._add(job, index[1])
+        return job
 
-    def _compile_now(self, index: tuple[Signature, Hashable], signature: Signature) -> Job:
-        """As with jit, an error is raised as it is, and the next call tries again."""
-        with self._lock:
-            if index in self._jobs:
-                return self._jobs[index]
-            job = Job(self._name, self._jitted, signature, len(self._jobs))
-            origin = self._origin
-            batch = Batch([job], Store(resolve_folder(origin.cache)), origin.coordinator(), origin.options())
-            try:
-                batch.start()
-                batch.wait([job])
-            except BaseException:
-                batch.cancel()
-                raise
-            if job.error is not None:
-                raise job.error
-            self._add(job, index[1])
-            return job
+    def _learn(self, job: Job, batch: Batch) -> None:
+        """Remember a signature that no spec announced. At the first miss, start on those of earlier runs too."""
+        if self._is_precompiled or self._origin.retrace != "auto" or not batch.store.root or not job.signature:
+            return
+        from .._coordinator import guesses
+
+        with contextlib.suppress(Exception):  # A guess is never worth an error.
+            if batch.has_errands and not self._has_missed:
+                self._has_missed = True
+                known = {job.signature, *(other.signature for other in list(self._jobs.values()))}
+                others = [other for other in guesses.recall(batch.store, self._jitted) if other not in known]
+                jobs = [Job(self._name, self._jitted, other, n) for n, other in enumerate(others, job.number + 1)]
+                options = self._origin.options(background=True, is_guess=True)
+                Batch(jobs, Store(batch.store.folder), batch.coordinator, options).start()
+            guesses.note(batch.store, self._jitted, job.signature)
 
     def _wait_for(self, jobs: Sequence[Job], block: bool = True) -> bool:
         waiting = [job for job in jobs if job in self._batches]
@@ -180,12 +183,17 @@ class Function(Generic[_P, _R]):
 
     def _failures(self) -> dict[Hashable, BaseException]:
         self._wait_for(list(self._jobs.values()))
-        errors = [job.error for job in self._jobs.values() if job.error is not None]
+        errors = [job.error for job in list(self._jobs.values()) if job.error is not None]
         return {self._key: errors[0]} if errors else {}
+
+    def _finished_jobs(self) -> dict[_Index, Job]:
+        self._failures()
+        return {index: job for index, job in self._jobs.copy().items() if job.executable}
 
     @property
     def ready(self) -> bool:
         """Whether every job has ended, so that neither a call nor `wait` would wait."""
+        _process.refuse_if_forked(self._name)
         return self._wait_for(list(self._jobs.values()), block=False)
 
     def wait(self) -> Self:
@@ -216,11 +224,36 @@ class Function(Generic[_P, _R]):
         self._jitted.clear_cache()
         self._reset()
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Function[Concatenate[Any, _Q], _R]", instance: object, owner: type | None = None
+    ) -> "Function[_Q, _R]": ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from . import pickling
+
+        return pickling.reduce(self)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
     def __repr__(self) -> str:
         return f"<compilefarm.Function {self._name}>"
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside this package."""
+    package, level, frame = os.path.dirname(os.path.dirname(__file__)) + os.sep, 1, sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 _functions: "weakref.WeakSet[Function[..., Any]]" = weakref.WeakSet()

@@ -4,14 +4,18 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from .. import _process
 from .._cache.store import Store
 from .._coordinator import progress as progress_bar
 from .._coordinator.batch import Batch
 from .._coordinator.coordinator import Coordinator
 from .._errors import CompileError
-from . import spec
-from .function import Function, Origin, check_choice
+from .._jax import objects
+from . import filters, spec, surprises
+from .function import Function
+from .origin import Origin, check_choice
 
 
 def compile_all(
@@ -28,15 +32,18 @@ def compile_all(
 ) -> Any:
     _process.refuse_if_forked("compile_all")
     check_choice("errors", errors, ("raise", "defer"))
-    origin = Origin(cache or False, retrace, salt, _checked_timeout(timeout), coordinator)
+    origin = Origin(cache or False, retrace, salt, _checked_timeout(timeout), coordinator.workers, coordinator)
     requests, shape = spec.read(functions, specs)
     store = Store(cache)
-    jits: dict[int, Any] = {}
+    # Requests for one function share a jit object, and with it one trip to each worker.
+    jits = {id(request.function): request.function for request in requests}
+    jits = {identity: _jit_of(function) for identity, function in jits.items()}
     made = [
-        Function._for(request.function, request.key, _name(functions, request), origin, jits) for request in requests
+        Function._of(jits[id(r.function)], r.key, _name(functions, r), origin, is_precompiled=True) for r in requests
     ]
     jobs = [job for function, request in zip(made, requests, strict=True) for job in function._expect(request.specs)]
-    batch = Batch(jobs, store, coordinator, origin.options(background=not wait))
+    forbid = surprises.prohibition(lambda job: job.reason)
+    batch = Batch(jobs, store, coordinator, origin.options(background=not wait, forbid=forbid))
     for function in made:
         function._await_from(batch)
     shown = progress if progress is not None else wait and progress_bar.is_watched()
@@ -57,6 +64,11 @@ def compile_all(
     if failures and errors == "raise":
         raise CompileError(failures)
     return shape(made)
+
+
+def _jit_of(function: Any) -> Any:
+    plain = function._plain if isinstance(function, Function) else function
+    return plain if objects.is_jit(filters.jit_inside(plain)) else jax.jit(plain)
 
 
 def _name(functions: Any, request: spec.Request) -> str:

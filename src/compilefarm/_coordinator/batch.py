@@ -60,6 +60,7 @@ class Batch:
             try:
                 if job.signature is None:
                     raise Detour(job.reason)
+                job.context = self.context
                 if self.options.retrace == "always":
                     raise Detour('retrace is "always"')
                 with job.timing("key"):
@@ -70,8 +71,11 @@ class Batch:
                     loads.append(load)
                 elif load:
                     load()
-                elif reason := self.coordinator.why_no_workers or (self.options.forbid and "it is not in the cache"):
+                elif reason := self.coordinator.why_no_workers:
                     raise Detour(history.because(self.store, job, self.surroundings, reason))
+                elif self.options.forbid:
+                    job.reason = history.because(self.store, job, self.surroundings, "it is not in the cache")
+                    self.finish(job, self.options.forbid(job))
                 else:
                     if not misses:
                         self.coordinator.warm_up()
@@ -92,6 +96,21 @@ class Batch:
         if self.options.background:
             self._trace_here(self._take_all(), late=False)
         self._warn()
+
+    def run(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Start, and wait. If the caller is interrupted, the work stops."""
+        try:
+            self.start()
+            meanwhile()
+            self.wait(self.jobs)
+        except BaseException:
+            self.cancel()
+            raise
+
+    @property
+    def has_errands(self) -> bool:
+        """Whether a job is on its way to a worker."""
+        return bool(self._errands)
 
     def advance(self, job: Job, stage: str) -> None:
         with self._changed:

@@ -1,8 +1,11 @@
 """The `cached` route, and the loading that it shares with jobs that come back from a worker."""
 
+import contextlib
+import functools
 import importlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from .._cache import functions, programs
 from .._cache.entry import Entry
@@ -42,17 +45,45 @@ def load(batch: "Batch", job: Job, entry: Entry, program: Entry) -> None:
         loaders.run(lambda: _load(batch, job, entry, program))
 
 
+def _executable(
+    job: Job, packed: bytes, program: Entry, key: str, imports: list[str], known: Sequence[Any], out_tree: Any = None
+) -> Executable:
+    assert job.signature
+    with job.timing("load"):
+        for module in imports:
+            with contextlib.suppress(ImportError):  # The worker may only have looked for it.
+                importlib.import_module(module)
+        wiring = pickler.loads(packed, known=known)
+        wiring = wiring if out_tree is None else wiring._replace(out_tree=out_tree)
+        executable = Executable(wiring.load(programs.unpack(program)), wiring, job.signature.tree)
+    job.program, job.program_key, job.imports = program, key, imports
+    return executable
+
+
+def load_all(loads: Iterable[tuple[Any, ...]]) -> None:
+    """Load executables that came in a pickle or a bundle. A job whose executable does not load is left as it was."""
+
+    def attempt(done: threading.Event, job: Job, *rest: Any) -> None:
+        with contextlib.suppress(Exception):
+            job.executable = _executable(job, *rest)
+            job.route, job.stage = "cached", "done"
+        done.set()
+
+    events = []
+    for arguments in loads:
+        events.append(threading.Event())
+        loaders.run(functools.partial(attempt, events[-1], *arguments))
+    for event in events:
+        event.wait()
+
+
 def _load(batch: "Batch", job: Job, entry: Entry, program: Entry) -> None:
-    snapshot, signature = job.snapshot, job.signature
-    if batch.is_cancelled or snapshot is None or signature is None:
+    snapshot, key = job.snapshot, entry.header["program"]
+    if batch.is_cancelled or snapshot is None:
         return
     try:
-        with job.timing("load"):
-            for module in entry.header["imports"]:
-                _import_if_present(module)
-            wiring = pickler.loads(entry.body(), known=snapshot.fingerprint.objects)
-            executable = Executable(wiring.load(programs.unpack(program)), wiring, signature.tree)
-            error = local.verify(batch, job, entry.header["program"], wiring)
+        executable = _executable(job, entry.body(), program, key, entry.header["imports"], snapshot.fingerprint.objects)
+        error = local.verify(batch, job, key, executable.wiring)
     except Exception as failure:
         reason = f"its executable does not load here ({summary(failure)})"
         if not isinstance(failure, MemoryError) and "RESOURCE_EXHAUSTED" not in str(failure):
@@ -62,12 +93,5 @@ def _load(batch: "Batch", job: Job, entry: Entry, program: Entry) -> None:
         batch.go_local(job, reason)
         return
     if error is None:
-        job.executable, job.program = executable, program
+        job.executable = executable
     batch.finish(job, error)
-
-
-def _import_if_present(module: str) -> None:
-    try:
-        importlib.import_module(module)
-    except ImportError:  # The worker only looked for it.
-        return

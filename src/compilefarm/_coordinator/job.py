@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import jax
 
     from .._cache.entry import Entry
+    from .._jax.context import Context
     from .._jax.executable import Executable
     from .._jax.program import Lowered
     from .._jax.signature import Signature
@@ -38,6 +39,10 @@ class Job:
     executable: "Executable | None" = None
     compiled: Any = None  # What `jax.jit` compiled, for a job without an executable of ours.
     program: "Entry | None" = None
+    program_key: str = ""
+    imports: list[str] = field(default_factory=list)  # Modules that register what the program calls.
+    context: "Context | None" = None
+    is_workers_fault: bool = False  # Its error is a crash or a timeout, not one that the function raised.
     peak_memory: int = 0
     was_compiled: bool = False  # By a worker, for this request, though its result could not be used.
 

@@ -81,6 +81,7 @@ def _compile(batch: "Batch", job: Job) -> None:
         return batch.finish(job)
     except Exception as error:
         return batch.finish(job, error)
+    job.program_key = supplier.key
     if not supplier.compiled and not job.was_compiled:
         job.route, job.seconds["load"] = "retraced", job.seconds.pop("compile")
     batch.finish(job)

@@ -135,11 +135,13 @@ class Errand:
             case Raised():
                 self._go_local(f"it raised in a worker ({outcome.summary})", self._error(outcome))
             case Died(how, stage, memory):
+                job.is_workers_fault = True
                 remedy = "Try workers=1, or more memory." if "SIGKILL" in how else "Plain jax.jit may crash on it too."
                 size = f" at {format_size(memory)}" if memory else ""
                 message = f"{job.label}: its worker {how}{size} while {_DOING[stage]}, on a second try, alone. {remedy}"
                 batch.finish(job, RuntimeError(message))
             case TimedOut(stage):
+                job.is_workers_fault = True
                 message = f"{job.label}: still {_DOING[stage]} after its timeout of {self._task.timeout:g} s."
                 batch.finish(job, TimeoutError(f"{message} Allow it more, or make the program smaller."))
 

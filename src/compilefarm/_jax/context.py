@@ -4,13 +4,15 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from . import private
+
+CallContext = frozenset[tuple[str, Any]]
 
 # JAX's own cache stays off in workers: an executable that came from it does not serialize again.
 _OWN_CACHE = re.compile("compilation_cache|persistent_cache")
@@ -22,6 +24,8 @@ _STARTUP = re.compile(
 _INERT = re.compile(
     "_log_|logging|dump|traceback|explain_cache|pprint|_guard|captured_constants|source_file|source_url|verbose"
 )
+# JAX's own trace context leaves these out.
+_ALSO_AT_CALL_TIME = ("jax_default_prng_impl", "jax_optimization_level", "jax_memory_fitting_level")
 _EPOCH = "jax_pgle_profiling_runs"
 _epochs = itertools.count(1 << 20)
 
@@ -112,17 +116,12 @@ def _is_set(value: Any) -> bool:
     return value is not None and value is not False
 
 
-def call_context() -> Hashable:
-    """The part of the context that picks an executable at call time."""
-    everything = zip(private.trace_context_names(), private.config.trace_context(), strict=True)
-    options = private.options
-    return (
-        frozenset(pair for pair in everything if _is_set(pair[1]) and pair[0] != "axis_env_state"),
-        private.concrete_mesh.value,
-        options["jax_default_prng_impl"].value,
-        options["jax_optimization_level"].value,
-        options["jax_memory_fitting_level"].value,
-    )
+def call_context() -> CallContext:
+    """The settings that pick an executable at call time, by name. Those that are off are left out."""
+    everything = [*zip(private.trace_context_names(), private.config.trace_context(), strict=True)]
+    everything += [(name, private.options[name].value) for name in _ALSO_AT_CALL_TIME]
+    everything.append(("the mesh", private.concrete_mesh()))
+    return frozenset(pair for pair in everything if _is_set(pair[1]) and pair[0] != "axis_env_state")
 
 
 def why_only_jit() -> str | None:

@@ -115,13 +115,17 @@ class Lowered:
 
     def __init__(self, traced: Any) -> None:
         low = traced.lojax
-        self._computation = private.resolve_and_lower(
-            low._meta_tys_flat,
-            **low._params,
-            lowering_platforms=None,
-            lowering_parameters=private.LoweringParameters(),
-            pgle_profiler=None,
-        )
+        try:
+            self._computation = private.resolve_and_lower(
+                low._meta_tys_flat,
+                **low._params,
+                lowering_platforms=None,
+                lowering_parameters=private.LoweringParameters(),
+                pgle_profiler=None,
+            )
+        except private.DeviceMismatch:
+            traced.lower()  # This raises the error that users know.
+            raise
         self._out_tree = low.out_tree
         self._arguments = list(zip(low.jaxpr.in_avals, low._params["donated_invars"], strict=True))
         # JAX hoists large constants as views of the user's arrays, which the user is free to change afterwards.

@@ -21,10 +21,12 @@ class Leaf(NamedTuple):
     layout: Any = None
 
     @staticmethod
-    def of(value: Any) -> "Leaf":
+    def of(value: Any, traced: bool = False) -> "Leaf":
         aval = private.abstractify(value)
-        if type(aval) is not private.ShapedArray or isinstance(value, jax.core.Tracer):
+        if type(aval) is not private.ShapedArray or isinstance(value, jax.core.Tracer) != traced:
             raise Detour(f"an argument is a {type(value).__name__}, not an array")
+        if traced:
+            return Leaf(aval.shape, aval.dtype, aval.weak_type)
         sharding = getattr(value, "sharding", None) if getattr(value, "_committed", True) else None
         if sharding is None:
             return Leaf(aval.shape, aval.dtype, aval.weak_type, None if aval.sharding.mesh.empty else aval.sharding)
@@ -55,7 +57,9 @@ class Signature(NamedTuple):
     statics: tuple[Static, ...]
 
     @staticmethod
-    def of(jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "tuple[Signature, list[Any]]":
+    def of(
+        jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: bool = False
+    ) -> "tuple[Signature, list[Any]]":
         """A call's signature and its arrays. Raises `Detour` for arguments that only jit can take, or refuse."""
         info = jitted._jit_info
         positions = {i + len(args) if i < 0 else i for i in info.static_argnums}
@@ -67,7 +71,7 @@ class Signature(NamedTuple):
         )
         try:
             values, tree = private.tracing_registry.flatten(dynamic)
-            signature = Signature(tree, tuple(map(Leaf.of, values)), tuple(statics))
+            signature = Signature(tree, tuple([Leaf.of(value, traced) for value in values]), tuple(statics))
             hash(signature)
         except (TypeError, ValueError, OverflowError) as error:
             raise Detour(f"its arguments have no signature ({summary(error)})") from error
@@ -77,6 +81,9 @@ class Signature(NamedTuple):
         """The signature of the same arguments, committed to a device."""
         sharding = jax.sharding.make_single_device_sharding(device)
         return self._replace(leaves=tuple(leaf._replace(sharding=sharding) for leaf in self.leaves))
+
+    def unplaced(self) -> "Signature":
+        return self._replace(leaves=tuple(Leaf(*leaf[:3]) for leaf in self.leaves))
 
     def loosened(self) -> "Signature":
         """With one device, jit moves the uncommitted arrays there. This is the signature with all of them moved."""
@@ -109,8 +116,8 @@ class Signature(NamedTuple):
             raise Detour(f"a pytree among its arguments takes only real arrays ({summary(error)})") from error
         raise Detour("a pytree among its arguments changes when it is rebuilt")
 
-    def describe(self, jitted: Any) -> dict[str, str]:
-        """Each argument in words, by its name, to tell people how two signatures differ."""
+    def _by_name(self, jitted: Any) -> dict[str, Any]:
+        """Each argument's tree, or its `Static`, by the name of its parameter."""
         positional, keyword = self.tree.children()
         trees: list[Any] = positional.children()
         named = dict(zip(keyword.node_data()[1], keyword.children(), strict=True))
@@ -119,19 +126,30 @@ class Signature(NamedTuple):
                 trees.insert(static.where, static)
             else:
                 named[static.where] = static
+        names = parameter_names(jitted)
+        return {names[i] if i < len(names) else f"args[{i}]": tree for i, tree in enumerate(trees)} | named
+
+    def describe(self, jitted: Any) -> dict[str, str]:
+        """Each argument in words, to tell people how two signatures differ."""
         leaves, words = iter(self.leaves), {}
-        for name, tree in [*zip(_parameter_names(jitted, len(trees)), trees, strict=True), *named.items()]:
+        for name, tree in self._by_name(jitted).items():
             if isinstance(tree, Static):
                 words[name] = _short(tree.value)
             else:
                 _describe_tree(name, tree, leaves, words)
         return words
 
+    def unequal_arguments(self, other: "Signature", jitted: Any) -> list[str]:
+        """The arguments whose structure, static data or way of being passed differs."""
+        ours, theirs = self._by_name(jitted), other._by_name(jitted)
+        moved = {*self.tree.children()[1].node_data()[1]} ^ {*other.tree.children()[1].node_data()[1]}
+        return [name for name in ours if name in moved or ours[name] != theirs.get(name)]
 
-def _parameter_names(jitted: Any, count: int) -> list[str]:
+
+def parameter_names(jitted: Any) -> list[str]:
+    """Those that can be passed by position."""
     parameters = getattr(jitted._jit_info.fun_signature, "parameters", {}).values()
-    names = [p.name for p in parameters if p.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
-    return names[:count] + [f"args[{i}]" for i in range(len(names), count)]
+    return [p.name for p in parameters if p.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
 
 
 def _describe_tree(name: str, tree: Any, leaves: Any, words: dict[str, str]) -> None:

@@ -33,14 +33,15 @@ class Binding:
 class Bindings:
     """Resolves names, and hands out one `Binding` for each, however many functions use it."""
 
-    def __init__(self, absent: frozenset[str] | None = None) -> None:
+    def __init__(self, absent: frozenset[str] | None = None, follow_imports: bool = True) -> None:
         """`absent` replays another process's answer to which modules were not yet imported."""
-        self.absent = set(absent or ())
+        self.absent, self._follow_imports = set(absent or ()), follow_imports
         self._known: dict[tuple[int, str, bool, bool], tuple[Any, Binding]] = {}
 
     def of_function(self, function: FunctionType) -> list[Binding]:
         found = reach(function.__code__)
-        bindings = [binding for use in found.uses for binding in self._follow(function, use)]
+        uses = [use for use in found.uses if self._follow_imports or not isinstance(use.root, Import)]
+        bindings = [binding for use in uses for binding in self._follow(function, use)]
         if found.whole_namespace:
             bindings += self.of_namespace(function.__globals__)
         return list(dict.fromkeys(bindings))
@@ -78,7 +79,7 @@ class Bindings:
             holder, name, value = None, use.root, _free_variable(function, use.root)
         else:
             name = use.root
-            holder = function.__globals__ if name in function.__globals__ else function.__builtins__
+            holder = function.__globals__ if name in function.__globals__ else function.__builtins__  # type: ignore[attr-defined]
             value = holder.get(name, ABSENT)
         attributes = list(use.attributes)
         while attributes and (inner := self._enter(value, attributes[0], isinstance(use.root, Import))):

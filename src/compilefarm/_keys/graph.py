@@ -98,8 +98,8 @@ def _unordered(value: Any) -> Any:
 class Graph:
     """A snapshot of the objects described so far. Make a new one whenever they may have changed."""
 
-    def __init__(self, absent: frozenset[str] | None = None) -> None:
-        self.bindings = Bindings(absent)
+    def __init__(self, bindings: Bindings | None = None) -> None:
+        self.bindings = bindings or Bindings()
         self._nodes: dict[int, Node] = {}
         self._cells: dict[int, tuple[str, bool]] = {}
 

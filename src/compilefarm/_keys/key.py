@@ -13,6 +13,7 @@ from .._jax import target as jax_target
 from .._jax.context import Context
 from .._jax.signature import Signature
 from . import libraries, packages
+from .bindings import Bindings
 from .fingerprint import Fingerprint, fingerprint
 from .graph import Graph
 
@@ -66,7 +67,7 @@ class Observer:
     """Takes snapshots of jobs under one context. It assumes that nothing changes while it is in use."""
 
     def __init__(self, context: Context, absent: frozenset[str] | None = None) -> None:
-        self.context, self.graph = context, Graph(absent)
+        self.context, self.graph = context, Graph(Bindings(absent))
         self._settings: dict[frozenset[str], tuple[dict[libraries.State, Any], dict[str, str], str]] = {}
 
     def snapshot(self, jitted: Any, signature: Signature) -> Snapshot:

@@ -20,7 +20,7 @@ RULES: dict[str, Callable[[Any], tuple[Any, ...]]] = {
 # Objects that a trace cannot tell from another, by the name of their type: the attribute that holds the other.
 STANDS_FOR = {"compilefarm.Function": "_plain"}
 
-# Wrappers that sort their arguments into traced and static, by the name of their type: the attribute that holds their jit.
+# Wrappers that sort arguments into traced and static, by the name of their type: the attribute that holds the jit.
 FILTERS = {"equinox._jit._JitWrapper": "_cached"}
 
 # Importing these starts a backend, after which the nursery could not fork.

@@ -63,7 +63,7 @@ class OrderedFrozenSet(_InOrder, frozenset[Any]):
 def ordered_set(frozen: bool, items: Iterable[Any]) -> Any:
     order = list(items)
     plain = frozenset(order) if frozen else set(order)
-    if list(map(id, plain)) == list(map(id, order)) or not _process.is_worker:
+    if list(map(id, plain)) == list(map(id, order)):
         return plain
     ordered = OrderedFrozenSet(order) if frozen else OrderedSet(order)
     ordered.order = order

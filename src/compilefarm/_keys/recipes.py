@@ -142,7 +142,7 @@ def _layout(kind: type) -> tuple[type, bool, bool]:
     return base, base in (object, threading.local, *_VALUES, *_CONTAINERS), hooked
 
 
-_installed_layout = functools.cache(_layout)
+_installed_layout: Callable[[type], tuple[type, bool, bool]] = functools.cache(_layout)
 
 
 def _has_hooks(cls: type) -> bool:

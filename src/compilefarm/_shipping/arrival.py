@@ -28,6 +28,7 @@ class Arrival:
     """One unpickling, and afterwards the record of anything that makes a trace of its objects doubtful."""
 
     adopt: Adopt = Adopt.NOTHING
+    may_import: bool = True  # Whether to import a module of the user's in order to adopt from it.
     install: bool = False
     doubts: list[str] = dataclasses.field(default_factory=list)
     stubs: list["Stub"] = dataclasses.field(default_factory=list)
@@ -82,8 +83,9 @@ def restore_order(stub: Stub) -> None:
 
 
 def _own_module(name: str) -> types.ModuleType | None:
+    name = "__main__" if name == "__mp_main__" else name
     try:
-        return importlib.import_module("__main__" if name == "__mp_main__" else name)
+        return importlib.import_module(name) if current.get().may_import else sys.modules.get(name)
     except Exception:
         return None
 

@@ -20,6 +20,7 @@ from .arrival import Arrival
 
 _FUNCTION_STATE = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _SEEDED = ("__module__", "__slots__", "__orig_bases__")
+_SMALL_BUFFER = 1 << 16
 _SETS = (set, frozenset, makers.OrderedSet, makers.OrderedFrozenSet)
 
 
@@ -28,6 +29,26 @@ class _Recipe:
 
     def __init__(self, *recipe: Any) -> None:
         self.recipe = recipe
+
+
+class SetAside:
+    """Collects a pickle's large buffers. Given `copies`, it copies each once, however many pickles hold it."""
+
+    def __init__(self, copies: dict[tuple[int, int], Any] | None) -> None:
+        self.buffers: list[Any] = []
+        self._copies = copies
+
+    def __call__(self, buffer: pickle.PickleBuffer) -> bool:
+        view: Any = buffer.raw()
+        if view.nbytes < _SMALL_BUFFER:
+            return True
+        if self._copies is not None:
+            where = np.frombuffer(view, np.uint8).ctypes.data, view.nbytes
+            if where not in self._copies:
+                self._copies[where] = view, bytes(view)  # The view keeps the address from being used again.
+            view = self._copies[where][1]
+        self.buffers.append(view)
+        return False
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

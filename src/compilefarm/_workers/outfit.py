@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from .._errors import Detour, summary
 from .._jax import context, objects
@@ -19,7 +18,6 @@ from . import launch
 from .messages import Parcel, Setting, Startup
 
 _BACKEND_VARIABLES = ("XLA_", "CUDA_", "HIP_", "ROCR_", "NPROC", "PJRT_")
-_SMALL_BUFFER = 1 << 16
 _LISTS_DEVICES = {"devices", "local_devices", "device_count", "local_device_count", "make_mesh"}
 
 
@@ -53,8 +51,8 @@ class Outfitter:
     def __init__(self, observer: Observer, cache: str | None, background: bool, keep: bool) -> None:
         if reason := why_no_workers(jax.default_backend(), jax.process_count()):
             raise Detour(reason)
-        self._observer, self._background, self._keep = observer, background, keep
-        self._copies: dict[tuple[int, int], tuple[Any, bytes]] = {}
+        self._observer, self._background = observer, background
+        self._copies: dict[tuple[int, int], Any] | None = {} if keep else None
         self._startups: dict[frozenset[Any], Startup] = {}
         try:
             folder, packed_context = os.getcwd(), pickler.dumps(observer.context)
@@ -73,28 +71,16 @@ class Outfitter:
         )
 
     def parcel(self, jitted: Any, jobs: Sequence[tuple[Signature, Snapshot]]) -> Parcel:
-        buffers: list[Any] = []
-
-        def set_aside(buffer: pickle.PickleBuffer) -> bool:
-            view = buffer.raw()
-            if view.nbytes >= _SMALL_BUFFER:
-                buffers.append(pickle.PickleBuffer(self._copy(view) if self._keep else view))
-            return view.nbytes < _SMALL_BUFFER
-
+        aside = pickler.SetAside(self._copies)
         bindings = self._observer.graph.bindings
         contents = jitted, [(signature, snapshot.library_state) for signature, snapshot in jobs]
         try:
-            data = pickler.dumps(contents, bindings, buffers=set_aside)
+            data = pickler.dumps(contents, bindings, buffers=aside)
         except Exception as error:
             raise Detour(f"it cannot be pickled ({summary(error)})") from error
         modules = frozenset().union(*(snapshot.fingerprint.modules for _, snapshot in jobs))
+        buffers = list(map(pickle.PickleBuffer, aside.buffers))
         return Parcel(data, buffers, frozenset(filter(sys.modules.get, modules)), frozenset(bindings.absent))
-
-    def _copy(self, view: memoryview) -> bytes:
-        where = np.frombuffer(view, np.uint8).ctypes.data, view.nbytes
-        if where not in self._copies:
-            self._copies[where] = view, bytes(view)
-        return self._copies[where][1]
 
     def startup(self, snapshot: Snapshot) -> tuple[Startup, frozenset[int]]:
         """How to start the job's worker, and the GPUs that it will use."""

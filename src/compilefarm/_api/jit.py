@@ -1,0 +1,55 @@
+"""`compilefarm.jit`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+import jax
+
+from .._cache.store import CacheOption, resolve_folder
+from .farm import Retrace
+from .function import Function
+from .origin import Origin
+from .spec import name_of
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_NOT_GIVEN: Any = object()
+
+
+class _Decorator(Protocol):
+    def __call__(self, fun: Callable[_P, _R], /) -> Function[_P, _R]: ...
+
+
+@overload
+def jit(
+    fun: Callable[_P, _R],
+    /,
+    *,
+    cache: CacheOption = None,
+    retrace: Retrace = "auto",
+    salt: str | None = None,
+    **options: Any,
+) -> Function[_P, _R]: ...
+@overload
+def jit(
+    *, cache: CacheOption = None, retrace: Retrace = "auto", salt: str | None = None, **options: Any
+) -> _Decorator: ...
+def jit(
+    fun: Any = _NOT_GIVEN,
+    /,
+    *,
+    cache: CacheOption = None,
+    retrace: Retrace = "auto",
+    salt: str | None = None,
+    **options: Any,
+) -> Any:
+    """Like `jax.jit`, whose options it takes, but each signature is compiled in a worker and kept in the cache.
+
+    `cache`, `retrace` and `salt` are as in `compile_all`.
+    """
+    if fun is _NOT_GIVEN:
+        return functools.partial(jit, cache=cache, retrace=retrace, salt=salt, **options)
+    # The default folder is looked up at each compile, since a decorator runs before a program can set it.
+    origin = Origin(None if cache is None else resolve_folder(cache) or False, retrace, salt)
+    return Function._of(jax.jit(fun, **options), name_of(fun), name_of(fun), origin, is_precompiled=False)

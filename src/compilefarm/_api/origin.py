@@ -1,0 +1,41 @@
+"""How a function was asked for. A signature that it meets later is compiled the same way."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .._cache.store import CacheOption, Store, resolve_folder
+from .._coordinator import coordinator
+from .._coordinator.batch import Options
+from .._coordinator.coordinator import Coordinator
+from .._workers import resources
+
+
+def check_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{option}: {value!r} is not a choice. Give one of {', '.join(map(repr, choices))}.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    cache: CacheOption = None
+    retrace: str = "auto"
+    salt: str | None = None
+    timeout: float | None = None
+    workers: int | None = None
+    farm: Coordinator | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("retrace", self.retrace, ("auto", "always", "verify"))
+        if self.salt is not None and not isinstance(self.salt, str):
+            raise TypeError(f"salt: {self.salt!r} is not a string. Give str(value), or None.")
+
+    def options(self, **more: Any) -> Options:
+        return Options(self.timeout, self.retrace, self.salt, **more)
+
+    def store(self) -> Store:
+        return Store(resolve_folder(self.cache))
+
+    def coordinator(self) -> Coordinator:
+        if self.farm and self.farm.is_usable and self.farm.lingers:
+            return self.farm
+        return coordinator.shared(resources.requested_workers(self.workers))
