@@ -84,7 +84,7 @@ def test_jobs_that_outlive_their_farm_go_on_when_they_are_wanted(tmp_path, monke
 
 def test_exit_is_clean_with_work_in_flight(box):
     box.script("""
-        from workloads.likelihoods import jobs
+        from workloads.samplers import jobs
         def forever(a):
             sign()
             time.sleep(600)

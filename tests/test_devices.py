@@ -135,12 +135,12 @@ def test_a_worker_that_sees_one_device_stands_in_for_the_parents(box):
         outfit.startup = narrowed
         jax.config.update("jax_num_cpu_devices", 4)
         given = jax.device_put(x, jax.devices()[2])
-        counters = [lambda a, count=count: a * len(np.atleast_1d(count())) for count in (jax.devices, jax.local_devices)]
+        counters = [lambda a: a * jax.device_count(), lambda a: a * len(jax.local_devices())]
         plain, *counting = cf.compile_all([lambda a: a + jnp.ones(3), *counters], (given,), workers=1)
         went(plain, "worker")
         identical(plain(given), given + 1)
         for function in counting:
-            assert function(given)[0] == 4 and "list of devices" in function.reports[0].reason
+            assert function(given)[0] == 4 and "list of devices" in function.reports[0].reason, function.reports
     """).run()
 
 

@@ -149,6 +149,9 @@ class _Variant(NamedTuple):
     outputs: list[Leaf]
     out_tree: Any
 
+    def count_devices(self) -> int:
+        return max((len(leaf.sharding.device_set) for leaf in self.outputs if leaf.sharding), default=0)
+
 
 @dataclasses.dataclass(eq=False)
 class Exported:
@@ -171,9 +174,12 @@ class Exported:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         jitted = self.jit()
         signature, arrays = Signature.of(jitted, args, kwargs, traced=True)
-        for variant in self.variants:
+        # A trace cannot see where its arguments are, so try first the variants that fit anywhere.
+        for variant in sorted(self.variants, key=_Variant.count_devices):
             if variant.signature.unplaced() == signature:
-                return variant.out_tree.unflatten(portable.call_exported(variant.stablehlo, arrays, variant.outputs))
+                follows_arguments = variant.count_devices() == 1 and signature != variant.signature
+                outputs = [Leaf(*leaf[:3]) for leaf in variant.outputs] if follows_arguments else variant.outputs
+                return variant.out_tree.unflatten(portable.call_exported(variant.stablehlo, arrays, outputs))
         known = [(variant.signature.unplaced(), ()) for variant in self.variants]
         raise TypeError(
             f"{self.name} came from a bundle, which has no source for this call: "
@@ -196,10 +202,11 @@ def load(path: str | os.PathLike[str]) -> dict[str, Function[..., Any]]:
         except Exception as error:
             remedy = "Load it where those devices are" if isinstance(error, Detour) else "Define or import that first"
             raise ValueError(f"{path}: {name} cannot be rebuilt ({summary(error)}). {remedy}.") from error
-        jitted = Exported(name, described["parameters"], described["options"], variants).jit()
-        function = functions[name] = Function._of(jitted, name, name, Origin(), is_precompiled=False)
+        exported = Exported(name, described["parameters"], described["options"], variants)
+        function = functions[name] = Function._of(exported.jit(), name, name, Origin(), is_precompiled=False)
         function.__name__ = function.__qualname__ = name
         for number, (entry, variant) in enumerate(zip(described["jobs"], variants, strict=True)):
+            jitted = dataclasses.replace(exported, variants=[variant]).jit()
             jobs.append((function, Job(name, jitted, variant.signature, number), entry, variant))
     here = _placement(Context.current())
     cached.load_all(
@@ -210,9 +217,11 @@ def load(path: str | os.PathLike[str]) -> dict[str, Function[..., Any]]:
     )
     for x64 in False, True:
         with jax.enable_x64(x64):
-            group = [(function, job) for function, job, entry, _ in jobs if entry["x64"] == x64]
-            _compile([job for _, job in group if not job.is_done])
-            for function, job in group:
+            group = [(function, job, variant) for function, job, entry, variant in jobs if entry["x64"] == x64]
+            _compile([job for _, job, _ in group if not job.is_done])
+            for function, job, variant in group:
+                if job.executable and not variant.count_devices():  # JAX commits whatever an exported program returns.
+                    job.executable = job.executable.uncommitted()
                 job.context = Context.current()
                 function._add(job, context.call_context())
     return functions

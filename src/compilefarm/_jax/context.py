@@ -100,7 +100,9 @@ class Context:
 
     def devices(self) -> list[Any]:
         """The devices that the context names."""
-        meshes = [mesh for mesh in (self.scopes["device_context"], self.legacy_mesh) if not mesh.empty]
+        meshes = [
+            mesh for mesh in (self.scopes["device_context"], self.legacy_mesh) if mesh is not None and not mesh.empty
+        ]
         chosen = self.options["jax_default_device"]
         return [device for mesh in meshes for device in mesh.devices.flat] + [chosen] * isinstance(chosen, jax.Device)
 

@@ -1,15 +1,17 @@
 """Devices by address, so that they can be named in another process."""
 
-import sys
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
 from .._errors import Detour
-from . import private
 
 Address = tuple[str, int]
+
+_LISTINGS = ("devices", "local_devices", "device_count", "local_device_count", "make_mesh")
 
 # A worker that sees only some of the parent's GPUs numbers them afresh. This is each one's address in the parent.
 _aliases: dict[Any, Address] = {}
@@ -30,22 +32,27 @@ def client(platform: str) -> Any:
     return jax.devices(platform)[0].client
 
 
-def stand_in_for(addresses: Sequence[Address], on_listing: Callable[[], None]) -> None:
-    """Let this worker's devices stand for those of the parent, and report any code that asks for all of them."""
+def stand_in_for(addresses: Sequence[Address]) -> None:
+    """Let this worker's devices stand for those of the parent."""
     _aliases.update(zip(jax.devices(), addresses, strict=True))
-    get_backend = private.bridge.get_backend
-
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
-        if caller.f_code.co_name in ("devices", "device_count", "local_device_count"):
-            while caller.f_back and caller.f_globals is vars(private.bridge):
-                caller = caller.f_back
-            if caller.f_code.co_name == "make_mesh" or not caller.f_globals.get("__name__", "").startswith(_OURS):
-                on_listing()
-        return get_backend(*args, **kwargs)
-
-    private.bridge.get_backend = watched
-    private.bridge.local_devices = jax.local_devices = private.bridge.local_devices.__wrapped__
 
 
-_OURS = ("jax.", "compilefarm.")
+def listings() -> list[Any]:
+    """The functions whose answer depends on how many devices a process sees."""
+    return [getattr(jax, name) for name in _LISTINGS]
+
+
+@contextlib.contextmanager
+def watching_listings(notice: Callable[[], None]) -> Iterator[None]:
+    """In a worker that sees only some of the parent's devices, report code that asks for all of them."""
+    originals = dict(zip(_LISTINGS, listings(), strict=True)) if _aliases else {}
+
+    def watched(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        notice()
+        return original(*args, **kwargs)
+
+    vars(jax).update({name: functools.partial(watched, original) for name, original in originals.items()})
+    try:
+        yield
+    finally:
+        vars(jax).update(originals)

@@ -91,6 +91,11 @@ class Executable:
         results: list[Any] = self._executable.unsafe_call(*self._constants, *arrays)
         return results
 
+    def uncommitted(self) -> "Executable":
+        """The same, with results that are not committed to their device."""
+        wiring = self.wiring._replace(fields=self.wiring.fields | {"committed": False})
+        return Executable(self._executable.xla_executable, wiring, self._in_tree)
+
     def is_pinned_by(self, signature: Signature) -> bool:
         """Whether an argument that is really used is committed. Jit ignores where the others are."""
         first, kept = len(self.wiring.constants), self.wiring.fields["kept_var_idx"]

@@ -57,8 +57,7 @@ _NEEDED = {
     "ArgInfo": "jax._src.stages:ArgInfo",
     "lapack": "jaxlib.cpu:_lapack",
     "gpu_solver": "jax._src.lib:gpu_solver",
-    # Whether forking is still safe, and who asks for the list of devices.
-    "bridge": "jax._src.xla_bridge",
+    # Whether forking is still safe.
     "backends": "jax._src.xla_bridge:_backends",
 }
 # Without these, calls are dispatched in Python: slower, and as right.

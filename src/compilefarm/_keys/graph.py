@@ -115,6 +115,9 @@ class Graph:
             self._nodes[id(value)] = node
         return node
 
+    def has_met(self, value: Any) -> bool:
+        return id(value) in self._nodes
+
     def _describe(self, node: Node, value: Any) -> None:
         kind = type(value)
         if kind in _ATOMS or kind is tuple or kind is list:

@@ -58,8 +58,7 @@ class Builder:
         self._objects: list[Any] = []
         self._seconds: dict[str, float] = {}
         if startup.devices:
-            doubt = "tracing asked for the list of devices, and its worker sees only some"
-            devices.stand_in_for(startup.devices, lambda: self._arrival.doubts.append(doubt))
+            devices.stand_in_for(startup.devices)
 
     def build(self, task: Task) -> Built | Refused | Raised | Outdated:
         self._seconds, self._objects = {}, []
@@ -128,6 +127,9 @@ class Builder:
         if self._setting and name in self._setting.users_modules:
             self._arrival.doubts.append(f"tracing imported `{name}` by a way that the key cannot follow")
 
+    def _doubt_devices(self) -> None:
+        self._arrival.doubts.append("tracing asked for the list of devices, and its worker sees only some")
+
     def _observe(self, task: Task) -> Observer:
         now = Context.current()
         options = now.options
@@ -154,7 +156,10 @@ class Builder:
                     return Refused("a worker's copy of it is not the same", before.parts)
                 self._objects, ambient = before.fingerprint.objects, ambient_state()
                 caught.clear()
-            with context.tracing_in(self._epochs[before.setting_digest]):
+            with (
+                context.tracing_in(self._epochs[before.setting_digest]),
+                devices.watching_listings(self._doubt_devices),
+            ):
                 with self._stage("trace"), self._recorder.recording():
                     traced = program.trace(self._jitted, signature)
                 with self._stage("lower"), self._recorder.recording():

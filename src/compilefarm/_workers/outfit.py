@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from .._errors import Detour, summary
-from .._jax import context, objects
+from .._jax import context, devices, objects
 from .._jax.signature import Signature
 from .._keys import key, packages
 from .._keys.key import Observer, Snapshot
@@ -18,7 +18,6 @@ from . import launch
 from .messages import Parcel, Setting, Startup
 
 _BACKEND_VARIABLES = ("XLA_", "CUDA_", "HIP_", "ROCR_", "NPROC", "PJRT_")
-_LISTS_DEVICES = {"devices", "local_devices", "device_count", "local_device_count", "make_mesh"}
 
 
 def why_no_workers(platform: str, processes: int) -> str | None:
@@ -91,7 +90,7 @@ class Outfitter:
         return self._startups[used], frozenset(device.id for device in used)
 
     def _gpus(self, snapshot: Snapshot, everything: Sequence[Any]) -> frozenset[Any]:
-        if any(label.startswith("`jax.") and label[5:-1] in _LISTS_DEVICES for label in snapshot.parts):
+        if any(map(self._observer.graph.has_met, devices.listings())):
             return frozenset(everything)
         found = {*filter(objects.is_device, snapshot.fingerprint.objects), *self._observer.context.devices()}
         return frozenset(found.intersection(everything) or everything[:1])
