@@ -2,6 +2,7 @@
 
 cold  Nothing cached. The whole process is timed, start-up and exit included.
 warm  Everything cached. Timed from having the jobs to having every first result.
+call  The cost of one call of a function that is ready.
 """
 
 import argparse
@@ -13,7 +14,9 @@ import sys
 import tempfile
 import threading
 import time
+import timeit
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -21,7 +24,7 @@ import psutil
 from workloads import NAMES
 
 HERE = Path(__file__).parent
-COLD = ("serial_jit", "thread_pool", "threaded_compile", "compilefarm")
+COLD = ("serial_jit", "thread_pool", "threaded_compile", "compilefarm", "early_farm")
 WARM = ("jax_cache", "compilefarm")
 CORE_WORKLOADS = ("likelihoods", "jacobians", "samplers", "slices", "transformer")
 
@@ -70,13 +73,14 @@ def check(result, expected, contender, workload, routes):
 def cold(workload, repeats):
     runs = defaultdict(list)
     for repeat in range(repeats):
-        for contender in COLD:
+        for contender in COLD[1:] if repeat else COLD:  # Serial jit is in no ratio, so once will do.
             with tempfile.TemporaryDirectory() as folder:
                 runs[contender].append(run(contender, workload, folder, watch_memory=repeat == 0))
             check(runs[contender][-1], runs["serial_jit"][0]["checksum"], contender, workload, {"worker", "retraced"})
     seconds = {contender: median(run["whole"] for run in runs[contender]) for contender in COLD}
     cells = [f"{seconds[c]:.1f} s, {max(run['memory'] for run in runs[c]) / 1e6:.0f} MB" for c in COLD]
-    return cells, min(seconds["thread_pool"], seconds["threaded_compile"]) / seconds["compilefarm"]
+    peer = min(seconds["thread_pool"], seconds["threaded_compile"])
+    return cells, [peer / seconds["compilefarm"], peer / seconds["early_farm"]]
 
 
 def warm(workload, repeats):
@@ -89,27 +93,60 @@ def warm(workload, repeats):
                 runs[contender].append(run(contender, workload, f"{root}/{contender}"))
                 check(runs[contender][-1], expected["checksum"], contender, workload, {"cached"})
     seconds = {contender: median(run["ready"] for run in runs[contender]) for contender in WARM}
-    return [f"{seconds[contender]:.2f} s" for contender in WARM], seconds["jax_cache"] / seconds["compilefarm"]
+    return [f"{seconds[contender]:.2f} s" for contender in WARM], [seconds["jax_cache"] / seconds["compilefarm"]]
 
 
-MODES = {"cold": (cold, COLD, "speed over the faster thread pool"), "warm": (warm, WARM, "speed over JAX's cache")}
+def calls():
+    """In this process, since start-up plays no part. Rounds alternate, and each contender's best is kept."""
+    import jax
+    import jax.numpy as jnp
+
+    import compilefarm as cf
+
+    tree = {f"leaf {number}": jnp.ones(4) for number in range(200)}
+    cases = {
+        "a small array and a Python scalar": (lambda a, k: a * k, (jnp.ones(4), 2.0), 2000),
+        "a pytree of 200 leaves": (lambda tree: jax.tree.map(jnp.negative, tree), (tree,), 50),
+    }
+    row(["arguments", "jit", "compilefarm", "time over jit's"], heading=True)
+    for name, (function, args, count) in cases.items():
+        contenders = jax.jit(function), cf.jit(function, cache=False)
+        if not jax.tree.all(jax.tree.map(jnp.array_equal, *(contender(*args) for contender in contenders))):
+            sys.exit(f"compilefarm and jit disagree on {name}")
+        rounds = [
+            [timeit.timeit(partial(contender, *args), number=count) for contender in contenders] for _ in range(60)
+        ]
+        theirs, ours = (min(times) / count * 1e6 for times in zip(*rounds, strict=True))
+        row([name, f"{theirs:.1f} µs", f"{ours:.1f} µs", f"{ours / theirs:.2f}"])
+
+
+def row(cells, heading=False):
+    print("|", " | ".join(cells), "|" + ("\n" + "|---" * len(cells) + "|") * heading, flush=True)
+
+
+MODES = {
+    "cold": (cold, [*COLD, "speed over the faster thread pool", "with an early farm"]),
+    "warm": (warm, [*WARM, "speed over JAX's cache"]),
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("mode", choices=MODES)
+    parser.add_argument("mode", choices=[*MODES, "call"])
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--repeats", type=int, default=3, help="interleaved; the median is shown")
     options = parser.parse_args()
-    measure, contenders, heading = MODES[options.mode]
-    print("| workload |", " | ".join(name.replace("_", " ") for name in contenders), f"| {heading} |")
-    print("|---" * (len(contenders) + 2) + "|")
+    if options.mode == "call":
+        return calls()
+    measure, headings = MODES[options.mode]
+    row(["workload", *(heading.replace("_", " ") for heading in headings)], heading=True)
     ratios = {}
     for workload in options.workloads:
         cells, ratios[workload] = measure(workload, options.repeats)
-        print(f"| {workload} |", " | ".join(cells), f"| {ratios[workload]:.2f} |", flush=True)
+        row([workload, *cells, *(f"{ratio:.2f}" for ratio in ratios[workload])])
     if set(CORE_WORKLOADS) <= set(ratios):
-        print(f"\nGeometric mean of the first five: {geometric_mean(ratios[name] for name in CORE_WORKLOADS):.2f}")
+        means = map(geometric_mean, zip(*(ratios[name] for name in CORE_WORKLOADS), strict=True))
+        row(["geometric mean of the first five", *[""] * len(cells), *(f"{mean:.2f}" for mean in means)])
 
 
 if __name__ == "__main__":

@@ -11,6 +11,11 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import compilefarm as cf
+
+if sys.argv[1] == "early_farm":
+    FARM = cf.Farm(cache=sys.argv[3]).__enter__()
+
 import jax
 import numpy as np
 
@@ -55,9 +60,13 @@ def jax_cache(jobs, folder):
 
 
 def compilefarm(jobs, folder):
-    import compilefarm as cf
-
     return cf.compile_all(jobs, cache=folder)
+
+
+def early_farm(jobs, folder):
+    """A Farm that was opened before JAX was imported, so that the two imports of JAX overlap."""
+    with FARM:
+        return FARM.compile_all(jobs)
 
 
 def checksum(results):

@@ -321,5 +321,5 @@ def test_a_captured_array_is_hashed_in_place_and_once_a_batch(monkeypatch, view)
 
 
 def test_a_short_soak(box):
-    result = box.run("--rounds", 3, "--seed", 1, python=[str(ROOT / "scripts" / "soak.py")])
+    result = box.run("--rounds", 8, "--seed", 1, python=[str(ROOT / "scripts" / "soak.py")])
     assert "0 wrong answers, 0 hangs" in result.stdout

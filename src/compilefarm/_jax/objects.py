@@ -48,9 +48,10 @@ def recipe(value: Any) -> Recipe | None:
     """How to make this object again, in the form of `__reduce__`, if it is one of JAX's that needs telling."""
     kind = type(value)
     if kind is private.PjitFunction:
-        info = value._jit_info._replace(fun_sourceinfo="", fun_signature=None)
+        fields = zip(value._jit_info._fields, value._jit_info, _plain_info(), strict=True)
+        options = {name: ours for name, ours, plain in fields if not name.startswith("fun_") and ours != plain}
         extras = {name: extra for name, extra in vars(value).items() if name not in _WRAPPER_ATTRIBUTES}
-        return make_jit, (value._fun, info), extras or None, None, None, set_attributes
+        return make_jit, (value._fun, options), extras or None, None, None, set_attributes
     if kind is private.ArrayImpl:
         return make_array, (np.asarray(value), value.weak_type, value.sharding if value.committed else None)
     if kind is private.KeyArray:
@@ -73,9 +74,18 @@ def recipe(value: Any) -> Recipe | None:
     return None
 
 
-def make_jit(function: Any, info: Any) -> Any:
-    name = getattr(function, "__name__", "function")
-    return private.make_jit(function, info._replace(fun_sourceinfo=name, fun_signature=private.fun_signature(function)))
+@functools.cache
+def _plain_info() -> Any:
+    jitted: Any = jax.jit(abs)
+    return jitted._jit_info
+
+
+def make_jit(function: Any, options: dict[str, Any]) -> Any:
+    described = {
+        "fun_sourceinfo": getattr(function, "__name__", "function"),
+        "fun_signature": private.fun_signature(function),
+    }
+    return private.make_jit(function, _plain_info()._replace(**described, **options))
 
 
 def set_attributes(value: Any, attributes: dict[str, Any]) -> None:
