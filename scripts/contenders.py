@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import compilefarm as cf
 
-if sys.argv[1] == "early_farm":
+if sys.argv[1:2] == ["early_farm"]:
     FARM = cf.Farm(cache=sys.argv[3]).__enter__()
 
 import jax

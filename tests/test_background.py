@@ -131,3 +131,16 @@ def test_the_memory_of_signatures_is_bounded_in_number_and_age(tmp_path, monkeyp
     assert [signature.leaves[0].shape[0] for signature in guesses.recall(store, jitted)] == list(range(39, 23, -1))
     monkeypatch.setattr(guesses, "_RECENT", -1)
     assert guesses.recall(store, jitted) == []
+
+
+def test_a_queued_job_keeps_the_environment_that_it_was_requested_in(tmp_path, monkeypatch):
+    def f(a):
+        return a * int(os.environ["GAIN"])
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GAIN", "2")
+    _, earlier = cf.compile_all([gated("a"), f], (x,), wait=False, workers=1, cache="cache")
+    monkeypatch.setenv("GAIN", "3")
+    later = cf.compile_all(f, (x,), cache="cache")
+    pathlib.Path("open").touch()
+    assert (earlier(x)[0], later(x)[0]) == (2, 3)

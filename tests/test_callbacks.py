@@ -4,7 +4,9 @@ import shutil
 import subprocess
 
 import jax
+import numpy as np
 import pytest
+from checks import farmed, x
 
 
 def test_callbacks_fire_here_on_our_objects(box):
@@ -124,3 +126,12 @@ def test_third_party_ffi_targets(box):
     """)
     assert box.run().stdout == "worker local local\n"
     assert box.run().stdout == "cached retraced retraced\n"
+
+
+def test_debug_print_uses_the_callers_print_options(farm, capfd):
+    for precision, printed in (2, "[0.33 0.67 1.  ]"), (8, "[0.33333334 0.6666667  1.        ]"):
+        with np.printoptions(precision=precision):
+            function = farm.compile_all(lambda a: jax.debug.print("{}", a), (x,))
+        farmed(function)
+        function(x / 3), jax.effects_barrier()
+        assert capfd.readouterr().out.strip() == printed

@@ -203,7 +203,7 @@ def test_no_compile_allows_the_cache_and_names_a_context(farm):
     with cf.no_compile():
         with no_jax_compiles():
             function(x)
-        with jax.enable_x64(True), pytest.raises(cf.CompileError, match="`a` is float64.*jax_enable_x64 is True"):
+        with jax.enable_x64(True), pytest.raises(cf.CompileError, match=r"`a` is float64.*jax_enable_x64 is True"):
             function(x.astype(np.float64))
         with pytest.raises(cf.CompileError, match="no_compile"):
             farm.compile_all(jnp.sinh, (x,))

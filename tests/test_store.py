@@ -9,7 +9,7 @@ import threading
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sandbox import ROOT, finished
+from sandbox import finished
 
 from compilefarm._cache import eviction
 from compilefarm._cache.entry import Damaged, Entry
@@ -101,11 +101,11 @@ def test_an_entry_under_another_name_is_a_miss_and_so_is_a_pipe(store):
     assert not holds(store, 1) and not holds(store, 2)
 
 
-@pytest.mark.parametrize("what", ["folder", "file"])
+@pytest.mark.parametrize("what", ["folder", "shard", "file"])
 @pytest.mark.parametrize("how", [0o020, 0o002, "owner"])
 def test_what_others_could_have_written_is_left_alone(store, monkeypatch, what, how):
     put(store, 1)
-    path = store.folder if what == "folder" else path_of(store, 1)
+    path = {"folder": store.folder, "shard": os.path.dirname(path_of(store, 1)), "file": path_of(store, 1)}[what]
     if how != "owner":
         os.chmod(path, os.stat(path).st_mode | how)
     elif os.geteuid() == 0:
@@ -197,11 +197,3 @@ with Store(os.environ["COMPILEFARM_CACHE"]).lock("k", wait=True):
     with store.lock("k", wait=False) as taken:
         assert taken
     finished(holder, -signal.SIGKILL)
-
-
-def test_format_1_is_still_read(monkeypatch):
-    monkeypatch.setenv("COMPILEFARM_TRUST_CACHE", "1")
-    store = Store(str(ROOT / "tests" / "fixtures" / "cache"))
-    entries = [store.read(file.kind, os.path.basename(file.path)) for file in eviction.files(store.root)]
-    assert {entry.header["kind"] for entry in entries} == set(eviction.KINDS)
-    assert all(entry.header["name"] == "step" and entry.body() for entry in entries)

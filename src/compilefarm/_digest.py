@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import xxhash
 
-Hasher = xxhash.xxh3_128
+Hasher, digest_bytes = xxhash.xxh3_128, xxhash.xxh3_128_digest
 
 
 def digest(data: bytes | memoryview | str) -> str:

@@ -233,6 +233,7 @@ SLOW = {
         "class B: pass\nclass C(B): k = $K\ndef f(a): return a * sum(c.k for c in B.__subclasses__())",
         "subclasses",
     ),
+    "finalizer": ("class C:\n k = $K\n def __del__(self): pass\nc = C()\ndef f(a): return a * c.k", "__del__"),
     "iterator": ("I = iter([$K])\ndef f(a): return a * next(I)", "side effects"),
     "generator": ("G = (k for k in [$K])\ndef f(a): return a * next(G)", "generator"),
     "random": ("import random\ndef f(a): return a * ($K + 0 * random.random())", "`random`"),

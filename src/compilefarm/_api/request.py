@@ -9,7 +9,7 @@ import jax
 from .. import _process
 from .._cache.store import Store
 from .._coordinator import progress as progress_bar
-from .._coordinator.batch import Batch
+from .._coordinator.batch import Batch, collector_paused
 from .._coordinator.coordinator import Coordinator
 from .._errors import CompileError
 from .._jax import objects
@@ -35,13 +35,17 @@ def compile_all(
     origin = Origin(cache or False, retrace, salt, _checked_timeout(timeout), coordinator.workers, coordinator)
     requests, shape = spec.read(functions, specs)
     store = Store(cache)
-    # Requests for one function share a jit object, and with it one trip to each worker.
-    jits = {id(request.function): request.function for request in requests}
-    jits = {identity: _jit_of(function) for identity, function in jits.items()}
-    made = [
-        Function._of(jits[id(r.function)], r.key, _name(functions, r), origin, is_precompiled=True) for r in requests
-    ]
-    jobs = [job for function, request in zip(made, requests, strict=True) for job in function._expect(request.specs)]
+    with collector_paused():
+        # Requests for one function share a jit object, and with it one trip to each worker.
+        jits = {id(request.function): request.function for request in requests}
+        jits = {identity: _jit_of(function) for identity, function in jits.items()}
+        made = [
+            Function._of(jits[id(r.function)], r.key, _name(functions, r), origin, is_precompiled=True)
+            for r in requests
+        ]
+        jobs = [
+            job for function, request in zip(made, requests, strict=True) for job in function._expect(request.specs)
+        ]
     forbid = surprises.prohibition(lambda job: job.reason)
     batch = Batch(jobs, store, coordinator, origin.options(background=not wait, forbid=forbid))
     for function in made:

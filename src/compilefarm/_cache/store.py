@@ -42,6 +42,7 @@ class Store:
         self.cap = parse_size(
             os.environ.get("COMPILEFARM_CACHE_SIZE", "").strip() or _DEFAULT_CAP, "COMPILEFARM_CACHE_SIZE"
         )
+        self._checked: set[str] = set()
         self._trusting = os.environ.get("COMPILEFARM_TRUST_CACHE") == "1" or not hasattr(os, "geteuid")
         self.root = None if folder is None else os.path.join(folder, f"v{VERSION}")
         for path in (folder, self.root) if folder and self.root else ():
@@ -73,6 +74,10 @@ class Store:
         if (root := self.root) is None:
             return None
         try:
+            for folder in os.path.join(root, kind), os.path.join(root, kind, key[:2]):
+                if folder not in self._checked and not self._is_trusted(os.stat(folder)):
+                    return None
+                self._checked.add(folder)
             with open(os.path.join(root, kind, key[:2], key), "rb", buffering=0, opener=_without_blocking) as file:
                 status = os.fstat(file.fileno())
                 if not stat.S_ISREG(status.st_mode) or not self._is_trusted(status):

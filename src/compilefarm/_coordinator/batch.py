@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,13 @@ from .._errors import Detour
 from .._jax import private
 from .._jax.context import Context
 from .._keys import key
-from .._keys.dependencies import Checker
+from .._keys.dependencies import Checker, random_states
 from .._keys.key import Observer
 from . import cached, coordinator, history, local
 from .coordinator import Coordinator
 from .job import UNSETTLED, Job
+
+_WRITES_PER_TRIM = 64
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,18 @@ class Options:
     is_guess: bool = False
     # If set, compiling is forbidden, and this gives the error for a job that would have to.
     forbid: Callable[[Job], Exception] | None = None
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many objects and no garbage. One full collection costs as much as a hundred hits."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Batch:
@@ -49,53 +64,63 @@ class Batch:
 
     def start(self) -> None:
         """Take each job's snapshot and set it on its way. Nothing is traced here until all the snapshots are taken."""
-        if not private.missing():
-            self.context = Context.current()
-            self.surroundings = key.surroundings(self.options.salt)
-            self.ambient = local.random_state() if self.options.background else None
-            observer = Observer(self.context)
-        loads: list[Callable[[], None]] = []
-        misses: list[Job] = []
-        for job in self.jobs:
-            try:
-                if job.signature is None:
-                    raise Detour(job.reason)
-                job.context = self.context
-                if self.options.retrace == "always":
-                    raise Detour('retrace is "always"')
-                with job.timing("key"):
-                    job.snapshot = observer.snapshot(job.jitted, job.signature)
-                    job.key = key.function_key(job.snapshot, self.surroundings)
-                    load = cached.look_up(self, job)
-                if load and self.options.retrace == "verify":
-                    loads.append(load)
-                elif load:
-                    load()
-                elif reason := self.coordinator.why_no_workers:
-                    raise Detour(history.because(self.store, job, self.surroundings, reason))
-                elif self.options.forbid:
-                    job.reason = history.because(self.store, job, self.surroundings, "it is not in the cache")
-                    self.finish(job, self.options.forbid(job))
-                else:
-                    if not misses:
-                        self.coordinator.warm_up()
-                    misses.append(job)
-            except Detour as detour:
-                self.go_local(job, str(detour))
-        self.absent = frozenset(observer.graph.bindings.absent) if not private.missing() else frozenset()
-        if misses:
-            from . import remote  # A request that only hits never pays for importing this.
-
-            self._errands = remote.prepare(self, observer, misses)
-        if self.options.retrace == "verify":
-            local.trace_for_verifying(self)
-        for load in loads:
-            load()
-        if misses:
-            self.coordinator.submit(errand for job, errand in self._errands.items() if not job.is_done)
+        if private.missing():
+            for job in self.jobs:
+                self.go_local(job, job.reason)
+        else:
+            self._route_all()
         if self.options.background:
             self._trace_here(self._take_all(), late=False)
         self._warn()
+
+    def _route_all(self) -> None:
+        self.context = Context.current()
+        self.surroundings = key.surroundings(self.options.salt)
+        self.random_states = random_states() if self.options.background else None
+        observer = Observer(self.context)
+        hits: list[cached.Hit] = []
+        misses: list[Job] = []
+        with collector_paused():
+            for job in self.jobs:
+                try:
+                    self._route(job, observer, hits, misses)
+                except Detour as detour:
+                    self.go_local(job, str(detour))
+            self.absent = frozenset(observer.graph.bindings.absent)
+            if misses:
+                from . import remote  # A request that only hits never pays for importing this.
+
+                self._errands = remote.prepare(self, observer, misses)
+        if self.options.retrace == "verify":
+            local.trace_for_verifying(self)
+        for hit in hits:
+            cached.load(self, *hit)
+        if misses:
+            self.coordinator.submit([errand for job, errand in self._errands.copy().items() if not job.is_done])
+
+    def _route(self, job: Job, observer: Observer, hits: "list[cached.Hit]", misses: list[Job]) -> None:
+        if job.signature is None:
+            raise Detour(job.reason)
+        job.context = self.context
+        if self.options.retrace == "always":
+            raise Detour('retrace is "always"')
+        with job.timing("key"):
+            job.snapshot = observer.snapshot(job.jitted, job.signature)
+            job.key = key.function_key(job.snapshot, self.surroundings)
+            hit = cached.look_up(self, job)
+        if hit and hit.is_large and self.options.retrace != "verify":
+            cached.load(self, *hit)
+        elif hit:
+            hits.append(hit)
+        elif reason := self.coordinator.why_no_workers:
+            raise Detour(history.because(self.store, job, self.surroundings, reason))
+        elif self.options.forbid:
+            job.reason = history.because(self.store, job, self.surroundings, "it is not in the cache")
+            self.finish(job, self.options.forbid(job))
+        else:
+            if not misses:
+                self.coordinator.warm_up()
+            misses.append(job)
 
     def run(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Start, and wait. If the caller is interrupted, the work stops."""
@@ -146,7 +171,7 @@ class Batch:
 
     def wait(self, jobs: Sequence[Job], block: bool = True) -> bool:
         """Whether these jobs are done. Whoever waits does the tracing that has to happen in this process."""
-        for job in jobs if block and len(jobs) < len(self.jobs) else ():
+        for job in jobs if block and (self.options.background or len(jobs) == 1) else ():
             if errand := self._errands.get(job):
                 self.coordinator.promote(errand)
         for job in jobs:
@@ -214,6 +239,3 @@ class Batch:
                 self.warn(self.store.complaints.popitem()[0])
         while self.warnings and not self.options.is_guess:
             self.warnings.pop(0)()
-
-
-_WRITES_PER_TRIM = 64

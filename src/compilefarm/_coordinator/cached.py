@@ -4,8 +4,8 @@ import contextlib
 import functools
 import importlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._cache import functions, programs
 from .._cache.entry import Entry
@@ -20,8 +20,19 @@ if TYPE_CHECKING:
     from .batch import Batch
 
 
-def look_up(batch: "Batch", job: Job) -> Callable[[], None] | None:
-    """On a hit, a call that starts loading. Raises `Detour` if the job is remembered not to load."""
+class Hit(NamedTuple):
+    job: Job
+    entry: Entry
+    program: Entry
+
+    @property
+    def is_large(self) -> bool:
+        """Whether loading it is mostly XLA's work. Loading a small one beside Python code only fights for the GIL."""
+        return len(self.program.packed) > 1 << 14
+
+
+def look_up(batch: "Batch", job: Job) -> Hit | None:
+    """Raises `Detour` if the job is remembered not to load."""
     assert job.snapshot
     objects = job.snapshot.fingerprint.objects
     entry = functions.find(batch.store, job.key, lambda dependencies: batch.checker.broken(dependencies, objects))
@@ -34,7 +45,7 @@ def look_up(batch: "Batch", job: Job) -> Callable[[], None] | None:
     if program is None:
         return None
     job.route, job.reason, job.stage = "cached", "", "load"
-    return lambda: load(batch, job, entry, program)
+    return Hit(job, entry, program)
 
 
 def load(batch: "Batch", job: Job, entry: Entry, program: Entry) -> None:

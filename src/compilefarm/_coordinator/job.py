@@ -48,6 +48,7 @@ class Job:
 
     snapshot: "Snapshot | None" = None
     key: str = ""
+    dependencies: dict[str, str] = field(default_factory=dict)  # What a worker's trace read, if it then came back.
     lowered: "Lowered | None" = None
 
     @property

@@ -1,17 +1,13 @@
 """The `local` route: trace in the caller's thread, and compile on others."""
 
 import contextlib
-import random
-import sys
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from .._cache.programs import Supplier
 from .._errors import Detour, summary
 from .._jax import context, program
 from .._jax.executable import Executable, Wiring
-from .._keys import key
+from .._keys import dependencies, key
 from .._keys.fingerprint import fingerprint
 from .._keys.graph import Graph
 from .._keys.key import Observer
@@ -87,11 +83,6 @@ def _compile(batch: "Batch", job: Job) -> None:
     batch.finish(job)
 
 
-def random_state() -> Any:
-    numpy_state = np.random.get_state(legacy=False)["state"] if "numpy.random" in sys.modules else {}
-    return random.getstate(), [np.asarray(part).tobytes() for part in numpy_state.values()]
-
-
 def fail_if_changed(batch: "Batch", due: dict[Job, BaseException | None]) -> None:
     """Jobs that come back late can be traced here only if all is still as it was when they were requested."""
     with batch.context.applied():
@@ -114,7 +105,9 @@ def _change(batch: "Batch", observer: Observer, job: Job) -> str | None:
         return str(detour)
     if now.digest != job.snapshot.digest:
         return key.differences(job.snapshot.parts, now.parts)
-    if "random`" in job.reason and random_state() != batch.ambient:
+    if moved := dependencies.Checker().broken(job.dependencies, []):
+        return f"{moved} changed"
+    if "random`" in job.reason and dependencies.random_states() != batch.random_states:
         return "random numbers have been drawn"
     return None
 

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._cache import functions
 from .._cache.entry import Entry
@@ -92,8 +92,8 @@ class Errand:
             with batch.store.lock(job.key, wait=False) as is_ours:
                 if not is_ours and time.monotonic() - self._first_attempt < (self._task.timeout or float("inf")):
                     return Next.LATER
-                if not self._has_killed_a_worker and (load := cached.look_up(batch, job)):
-                    load()
+                if not self._has_killed_a_worker and (hit := cached.look_up(batch, job)):
+                    cached.load(batch, *hit)
                     return Next.DONE
                 job.route = "worker"
                 outcome = seat.run(self._task, self._on_stage, fresh=self._has_killed_a_worker)
@@ -127,8 +127,8 @@ class Errand:
         match outcome:
             case Built():
                 self._built(outcome)
-            case Refused(reason, parts, compiled):
-                job.was_compiled = compiled
+            case Refused(reason, parts, compiled, dependencies):
+                job.was_compiled, job.dependencies = compiled, dependencies or {}
                 self._go_local(f"{reason}: {key.differences(job.snapshot.parts, parts)}" if parts else reason)
             case Raised(final=True):
                 batch.finish(job, self._error(outcome))
@@ -153,12 +153,12 @@ class Errand:
         job.route, job.peak_memory = "worker" if built.compiled else "retraced", built.peak_memory
         job.seconds |= built.seconds
         batch.store.complaints |= dict.fromkeys(built.complaints)
-        header = {
+        header: dict[str, Any] = {
             "name": job.label,
             "program": built.program_key,
             "dependencies": built.dependencies,
             "imports": built.imports,
-            "seconds": sum(built.seconds.values()),
+            "seconds": built.seconds["trace"] + built.seconds["lower"],
         }
         entry = Entry.of(header, built.wiring)
         if built.unrepeatable:
@@ -166,7 +166,7 @@ class Errand:
         else:
             functions.add(batch.store, job.key, entry)
         if self._parts:
-            seconds = built.program.header["seconds"] + built.seconds["trace"] + built.seconds["lower"]
+            seconds = built.program.header["seconds"] + header["seconds"]
             history.remember(batch.store, job, history.Build(self._parts, seconds, built.peak_memory))
         if differing := batch.checker.broken(memos, job.snapshot.fingerprint.objects):
             raise Detour(f"{differing} is not what a worker computes")

@@ -7,10 +7,13 @@ import functools
 import gc
 import importlib.machinery
 import os
+import random
 import stat
 import sys
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from .._digest import Hasher, digest
 from .._errors import Detour
@@ -124,14 +127,31 @@ def _digest_of(value: Any) -> str:
         return f"{UNREADABLE} in {os.getpid()}"
 
 
+def surroundings() -> dict[str, Any]:
+    """The parts of a process's state that dependencies are relative to."""
+    variables = getattr(os.environ, "_data", os.environ)  # A copy of this takes no decoding.
+    return {"the environment": dict(variables), "the working folder": observe("cwd:"), "sys.argv": list(sys.argv)}
+
+
+def random_states() -> dict[str, Any]:
+    numpy_state = np.random.get_state(legacy=False)["state"]
+    return {
+        "the global state of `random`": random.getstate(),
+        "the global state of `numpy.random`": [np.asarray(part).tobytes() for part in numpy_state.values()],
+    }
+
+
 class Checker:
     """Checks sets of dependencies against this process, looking at each file or variable once."""
 
     def __init__(self) -> None:
         self._observe = functools.cache(observe)
+        self._surroundings = surroundings()
 
     def broken(self, dependencies: Dependencies, objects: list[Any]) -> str | None:
         """The first dependency that no longer holds, in words."""
+        if dependencies and surroundings() != self._surroundings:
+            return _LABELS["environment"]  # It is no longer the one in which the jobs were requested.
         held = memos(objects) if any(name.startswith("memo:") for name in dependencies) else {}
         for dependency, recorded in dependencies.items():
             kind, _, name = dependency.partition(":")

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from .._digest import Hasher, digest, digest_parts
 from .._errors import Detour, summary
-from . import packages, recipes
+from . import recipes
 from .graph import Graph, Node
 
 
@@ -49,9 +50,10 @@ def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
             objects.append(value)
         if node.package:
             modules.add(node.package)
-        part.hasher.update(b"=" + node.head)
-        pending += [(child, part) for child in reversed(node.children)]
-    installed = {f"the package {top}": packages.identity(top) for top in sorted({m.partition(".")[0] for m in modules})}
+        part.hasher.update(node.head)
+        if node.children:
+            pending += zip(reversed(node.children), repeat(part))
+    installed = {f"the package {top}": graph.identity(top) for top in sorted({m.partition(".")[0] for m in modules})}
     labelled: dict[str, str] = {}
     for part in parts:
         labelled[part.label] = digest(labelled.get(part.label, "") + part.hasher.hexdigest())

@@ -2,6 +2,7 @@
 
 import abc
 import enum
+import functools
 import operator
 import struct
 import sys
@@ -11,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from .._digest import Hasher
+from .._digest import Hasher, digest_bytes
 from .._jax import objects, pytrees
 from .._jax.signature import Leaf
 from . import libraries, makers, packages, recipes
 from .bindings import ABSENT, Binding, Bindings
 from .bytecode import code_digest, nested, reach
 
+_INLINE_LENGTH, _INLINE_DEPTH = 8, 3
 _ATOMS: dict[type, Callable[[Any], bytes]] = {
     type(None): lambda _: b"N",
     type(...): lambda _: b"E",
@@ -45,7 +47,7 @@ _WITHOUT_IDENTITY = (
 class Node:
     """An object's own content, hashed, and the objects that it holds."""
 
-    __slots__ = ("children", "hasher", "head", "label", "name", "package", "tracked", "value")
+    __slots__ = ("children", "content", "head", "label", "name", "package", "tracked", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -55,25 +57,31 @@ class Node:
         # A named node starts a part of its own. The name counts in the key; the label is only for people.
         self.name: str | None = None
         self.label = ""
-        self.hasher = Hasher()
+        self.content: list[bytes] = []
         self.head = b""
 
     def add(self, *values: Any) -> None:
-        update = self.hasher.update
+        self._add(values, _INLINE_DEPTH)
+
+    def _add(self, values: tuple[Any, ...], depth: int) -> None:
+        write = self.content.append
         for value in values:
-            encode = _ATOMS.get(type(value))
-            if encode:
-                update(encode(value))
+            if encode := _ATOMS.get(type(value)):
+                write(encode(value))
+            elif type(value) is tuple and depth and len(value) <= _INLINE_LENGTH:  # Cheaper than a node of its own.
+                write(b"(")
+                self._add(value, depth - 1)
+                write(b")")
             else:
-                update(b"@")
+                write(b"@")
                 self.children.append(value)
 
     def add_items(self, items: Iterable[tuple[Any, Any]]) -> None:
-        self.hasher.update(b"{")
+        self.content.append(b"{")
         for key, value in items:
             # Wrappers copy `__module__` into their attributes, and it depends on how the file was run.
             self.add(key, None if type(key) is type(value) is str and key == "__module__" else value)
-        self.hasher.update(b"}")
+        self.content.append(b"}")
 
 
 class _Unordered:
@@ -101,17 +109,18 @@ class Graph:
     def __init__(self, bindings: Bindings | None = None) -> None:
         self.bindings = bindings or Bindings()
         self._nodes: dict[int, Node] = {}
+        self.identity = functools.cache(packages.identity)
         self._cells: dict[int, tuple[str, bool]] = {}
 
     def node(self, value: Any) -> Node:
         node = self._nodes.get(id(value))
         if node is None:
-            if attribute := libraries.STANDS_FOR.get(recipes.type_name(type(value))):
+            if callable(value) and (attribute := libraries.STANDS_FOR.get(recipes.type_name(type(value)))):
                 return self.node(getattr(value, attribute))
             node = Node(value)
             self._describe(node, value)
-            node.head = node.hasher.digest()
-            del node.hasher
+            node.head = b"=" + digest_bytes(b"".join(node.content))
+            del node.content
             self._nodes[id(value)] = node
         return node
 
@@ -125,6 +134,10 @@ class Graph:
             node.add(kind.__name__, *((value,) if kind in _ATOMS else value))
         elif kind is dict:
             self._dict(node, value)
+        elif kind is functools.partial:
+            node.add("partial", value.func, value.args)
+            node.add_items(value.keywords.items())
+            node.add_items(vars(value).items())
         elif kind is Binding:
             self._binding(node, value)
         elif kind is Leaf and value.sharding is None and isinstance(value.dtype, np.dtype):
@@ -189,9 +202,10 @@ class Graph:
         pieces: Any = [array]
         if not array.flags.c_contiguous:
             pieces = np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=1 << 18)
-        node.hasher.update(b"[")
+        hasher = Hasher()
         for piece in pieces if array.nbytes else ():
-            node.hasher.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8))
+            hasher.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8))
+        node.add(hasher.digest())
 
     def _module(self, node: Node, module: types.ModuleType) -> None:
         namespace = packages.namespace(module)

@@ -1,6 +1,7 @@
 """The function key: a job's fingerprint, its context and the target, found without tracing."""
 
 import functools
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 
 from .._digest import digest, digest_parts
+from .._errors import Detour
 from .._jax import context as jax_context
 from .._jax import target as jax_target
 from .._jax.context import Context
@@ -26,7 +28,10 @@ _last_context: tuple[Context | None, dict[str, str]] = None, {}
 @functools.cache
 def _target(backend: Any) -> dict[str, str]:
     # Two builds of jaxlib or of a device plugin may share a version number.
-    builds = [packages.identity(top) for top in ("jax", *_plugins()) if packages.is_installed(top)]
+    try:
+        builds = [packages.identity(top) for top in ("jax", *_plugins()) if packages.is_installed(top)]
+    except Detour:  # Part of JAX is an editable install, so nothing built now can be vouched for later.
+        builds = [os.urandom(16).hex()]
     return jax_target.target() | {"the build of JAX or its plugins": digest(" ".join(builds))}
 
 

@@ -6,7 +6,10 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Set
+from types import MappingProxyType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._errors import Detour
 from . import makers
@@ -39,7 +42,7 @@ class State(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.module}.{self.path}"
+        return self.path if self.module == __name__ else f"{self.module}.{self.path}"
 
     def holder(self) -> tuple[Any, str]:
         *owners, name = self.path.split(".")
@@ -48,7 +51,27 @@ class State(NamedTuple):
         ), name
 
 
+class _Printing:
+    """NumPy's print options, which `jax.debug.print` captures while tracing. Empty when they are the usual ones."""
+
+    _USUAL = MappingProxyType(
+        {"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False, "floatmode": "maxprec"}
+        | {"sign": "-", "nanstr": "nan", "infstr": "inf", "formatter": None}
+    )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in np.get_printoptions().items() if self._USUAL.get(name, value) != value}
+
+    @options.setter
+    def options(self, changed: dict[str, Any]) -> None:
+        np.set_printoptions(**{**self._USUAL, **changed})
+
+
+numpy_printing = _Printing()
+
 _CARRIED = (
+    State(__name__, "numpy_printing.options", empty_by_default=True),
     State("flax.core.spmd", "_axis_rules.rules", empty_by_default=True),
     State("flax.configurations", "config._values"),
     State("flax.nnx.variablelib", "VARIABLE_CONTEXT.variable_hijax_stack", empty_by_default=True),

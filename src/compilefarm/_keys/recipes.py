@@ -122,6 +122,8 @@ def recipe(value: Any) -> Recipe:
         raise TypeError("it is native code that no installed package provides")
     if objects.is_primitive(value):
         raise TypeError("its rules are in JAX's tables")
+    if isinstance(getattr(kind, "__del__", None), types.FunctionType):
+        raise TypeError("a copy's __del__ could release what the original still uses")
     is_users = packages.installed_name(kind) is None and is_python_class(kind)
     if not is_users and (reducer := cloudpickle.Pickler.dispatch_table.get(kind)):
         return tuple(reducer(value))

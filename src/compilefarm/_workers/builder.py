@@ -35,13 +35,7 @@ def set_environment(wanted: dict[str, str]) -> None:
 
 def ambient_state() -> dict[str, Any]:
     """What tracing can change in a process without going through any object that the walk reached."""
-    numpy_state = np.random.get_state(legacy=False)["state"]
-    return {
-        "the global state of `random`": random.getstate(),
-        "the global state of `numpy.random`": [np.asarray(part).tobytes() for part in numpy_state.values()],
-        "the environment": dict(os.environ._data),  # type: ignore[attr-defined]
-        "the working folder": os.getcwd(),
-    }
+    return dependencies.random_states() | dependencies.surroundings()
 
 
 class Builder:
@@ -76,6 +70,8 @@ class Builder:
             outcome = Refused(str(detour))
         except BaseException as error:
             outcome = Refused(self._arrival.doubts[0]) if self._arrival.doubts else self._raised(error)
+        if isinstance(outcome, Refused):
+            outcome = outcome._replace(dependencies=self._recorder.dependencies)
         if not isinstance(outcome, Built):
             # Whatever went wrong may have left its mark on the function's objects or on this process.
             self._setting = self._parcel = None

@@ -84,6 +84,7 @@ class Refused(NamedTuple):
     reason: str
     parts: dict[str, str] | None = None
     compiled: bool = False
+    dependencies: dict[str, str] | None = None
 
 
 class Raised(NamedTuple):
