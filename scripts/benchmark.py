@@ -3,6 +3,8 @@
 cold  Nothing cached. The whole process is timed, start-up and exit included.
 warm  Everything cached. Timed from having the jobs to having every first result.
 call  The cost of one call of a function that is ready.
+cli   The command line's start-up, and how a build's cost grows with its size.
+scale A hit in a large cache, a large captured array, and an idle worker's memory.
 """
 
 import argparse
@@ -25,8 +27,14 @@ from workloads import NAMES
 
 HERE = Path(__file__).parent
 COLD = ("serial_jit", "thread_pool", "threaded_compile", "compilefarm", "early_farm")
-WARM = ("jax_cache", "compilefarm")
+WARM = ("jax_cache", "compilefarm", "bare_loading")
 CORE_WORKLOADS = ("likelihoods", "jacobians", "samplers", "slices", "transformer")
+CLI = ("-m", "compilefarm")
+TINY = """
+import numpy as np
+signal = np.ones({count} + 10, np.float32)
+jobs = {{f"slice_{{i}}": (lambda a, i=i: a[i : i + 10], (signal,)) for i in range({count})}}
+"""
 
 
 def memory_of(process):
@@ -84,16 +92,18 @@ def cold(workload, repeats):
 
 
 def warm(workload, repeats):
-    runs = defaultdict(list)
+    # JAX's own serializer takes no callbacks, and its executables take no static arguments.
+    runs, contenders = defaultdict(list), WARM if workload in CORE_WORKLOADS else WARM[:2]
     with tempfile.TemporaryDirectory() as root:
         # JAX's cache is empty on its first run, so that run is plain jit.
-        expected = {contender: run(contender, workload, f"{root}/{contender}") for contender in WARM}["jax_cache"]
+        expected = {contender: run(contender, workload, f"{root}/{contender}") for contender in contenders}["jax_cache"]
         for _ in range(repeats):
-            for contender in WARM:
+            for contender in contenders:
                 runs[contender].append(run(contender, workload, f"{root}/{contender}"))
                 check(runs[contender][-1], expected["checksum"], contender, workload, {"cached"})
-    seconds = {contender: median(run["ready"] for run in runs[contender]) for contender in WARM}
-    return [f"{seconds[contender]:.2f} s" for contender in WARM], [seconds["jax_cache"] / seconds["compilefarm"]]
+    seconds = {contender: median(run["ready"] for run in runs[contender]) for contender in contenders}
+    cells = [f"{seconds[contender]:.2f} s" if contender in seconds else "" for contender in WARM]
+    return cells, [seconds["jax_cache"] / seconds[contender] for contender in contenders[1:]]
 
 
 def calls():
@@ -120,24 +130,101 @@ def calls():
         row([name, f"{theirs:.1f} µs", f"{ours:.1f} µs", f"{ours / theirs:.2f}"])
 
 
+def commands():
+    """Whole processes: the quick commands beside importing JAX, and builds of 500 and 5,000 tiny jobs."""
+
+    def timed(folder, *arguments):
+        environment, started, peak = os.environ | {"COMPILEFARM_CACHE": f"{folder}/cache"}, time.perf_counter(), 0
+        process = psutil.Popen([sys.executable, *arguments], cwd=folder, env=environment, stdout=subprocess.DEVNULL)
+        ended = threading.Thread(target=process.communicate)
+        ended.start()
+        while ended.is_alive():
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, process.memory_info().rss)
+            ended.join(0.1)
+        if process.returncode:
+            sys.exit(f"{arguments} failed")
+        return time.perf_counter() - started, peak
+
+    with tempfile.TemporaryDirectory() as folder:
+        quick = {"import jax": ["-c", "import jax"], "--help": [*CLI, "--help"], "cache info": [*CLI, "cache", "info"]}
+        rounds = [[timed(folder, *arguments)[0] for arguments in quick.values()] for _ in range(5)]
+        medians = list(map(median, zip(*rounds, strict=True)))
+        row(["command", "time", "over importing JAX"], heading=True)
+        for name, seconds in zip(quick, medians, strict=True):
+            row([f"`{name}`", f"{seconds:.3f} s", f"{seconds / medians[0]:.2f}"])
+    print()
+    row(["jobs", "cold, per job", "parent's peak", "warm, per job", "parent's peak"], heading=True)
+    for count in 500, 5000:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "tiny.py").write_text(TINY.format(count=count))
+            runs = [timed(folder, *CLI, "build", "tiny.py") for _ in range(2)]
+            row(
+                [
+                    str(count),
+                    *(cell for s, peak in runs for cell in (f"{s / count * 1e3:.1f} ms", f"{peak / 1e6:.0f} MB")),
+                ]
+            )
+
+
+def scale():
+    """In this process: a hit in a small and a large cache, a large captured array, and an idle worker."""
+    import numpy as np
+    import xxhash
+
+    import compilefarm as cf
+
+    def best(call, repeats):
+        return min(timeit.repeat(call, number=1, repeat=repeats))
+
+    row(["measure", "figure"], heading=True)
+    with tempfile.TemporaryDirectory() as root:
+        hits = {count: partial(cf.compile_all, abs, (1.0,), cache=f"{root}/{count}") for count in (100, 100_000)}
+        for count, hit in hits.items():
+            hit()
+            for number in range(count):
+                key = xxhash.xxh3_128_hexdigest(str(number).encode())
+                path = Path(root, str(count), "v1", ("programs", "functions")[number % 2], key[:2], key)
+                path.parent.mkdir(0o700, exist_ok=True)
+                path.touch(0o600)
+        rounds = [[best(hit, 5) for hit in hits.values()] for _ in range(20)]
+        for count, times in zip(hits, zip(*rounds, strict=True), strict=True):
+            row([f"A hit in a cache of {count:,} entries", f"{min(times) * 1e3:.2f} ms"])
+        weights = np.ones(250_000_000, np.float32)
+        functions = [lambda a, k=k: a * weights[k] * k for k in range(8)]
+        with cf.Farm(workers=1, cache=f"{root}/large") as farm:
+            farm.compile_all(abs, (1.0,))
+            worker = psutil.Process().children(recursive=True)[-1]
+            row(["An idle worker's own memory (USS)", f"{worker.memory_full_info().uss / 1e6:.0f} MB"])
+            farm.compile_all(functions, (1.0,))
+            row(
+                [
+                    "Hits for 8 functions that share 1 GB",
+                    f"{best(partial(farm.compile_all, functions, (1.0,)), 5):.3f} s",
+                ]
+            )
+        row(["Hashing that 1 GB once", f"{best(partial(xxhash.xxh3_128, weights), 5):.3f} s"])
+
+
 def row(cells, heading=False):
     print("|", " | ".join(cells), "|" + ("\n" + "|---" * len(cells) + "|") * heading, flush=True)
 
 
+OTHER_MODES = {"call": calls, "cli": commands, "scale": scale}
 MODES = {
     "cold": (cold, [*COLD, "speed over the faster thread pool", "with an early farm"]),
-    "warm": (warm, [*WARM, "speed over JAX's cache"]),
+    "warm": (warm, [*WARM, "speed over JAX's cache", "bare loading's"]),
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("mode", choices=[*MODES, "call"])
+    parser.add_argument("mode", choices=[*MODES, *OTHER_MODES])
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--repeats", type=int, default=3, help="interleaved; the median is shown")
     options = parser.parse_args()
-    if options.mode == "call":
-        return calls()
+    if options.mode in OTHER_MODES:
+        return OTHER_MODES[options.mode]()
     measure, headings = MODES[options.mode]
     row(["workload", *(heading.replace("_", " ") for heading in headings)], heading=True)
     ratios = {}

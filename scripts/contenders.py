@@ -7,9 +7,11 @@ import hashlib
 import importlib
 import json
 import os
+import pickle
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import compilefarm as cf
 
@@ -57,6 +59,18 @@ def jax_cache(jobs, folder):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", 0)
     return jitted(jobs)
+
+
+def bare_loading(jobs, folder):
+    """The floor for a warm start: JAX's own serialized executables, loaded on threads with no key and no check."""
+    from jax.experimental.serialize_executable import deserialize_and_load, serialize
+
+    if not os.path.exists(folder):
+        Path(folder).write_bytes(pickle.dumps(list(map(serialize, thread_pool(jobs, folder).values()))))
+    with ThreadPoolExecutor(CORES) as pool:
+        return callables(
+            jobs, pool.map(lambda stored: deserialize_and_load(*stored), pickle.loads(Path(folder).read_bytes()))
+        )
 
 
 def compilefarm(jobs, folder):

@@ -29,6 +29,7 @@ def step(batch, rate, power):
 
 
 def main(folder):
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # Keeps this machine's paths out of the files.
     space = {"__name__": "model"}
     exec(compile(SOURCE, "model.py", "exec"), space)
     spec = cf.Spec({"x": np.array([1, 2, 4], np.float32)}, 0.5, power=2)

@@ -24,7 +24,9 @@ def test_example(box, name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
+    for path, anchor in re.findall(
+        r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
+    ):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

@@ -166,7 +166,7 @@ def test_an_error_that_would_harm_the_parent_is_not_repeated_there(farm, error):
         farm.compile_all({"f": f}, (x,))
     failure = caught.value.failures["f"]
     assert (type(failure), failure.args) == (type(error), error.args)
-    assert "in f" in "".join(traceback.format_exception(failure))
+    assert f'File "{__file__}"' in "".join(traceback.format_exception(failure))
     assert os.getpid() not in signers()
 
 

@@ -32,3 +32,12 @@ def summary(error: BaseException) -> str:
     """An exception in one line."""
     first = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first}" if first else type(error).__name__
+
+
+class UsageError(Exception):
+    """The command line, or a file that it names, is wrong. The message is all that the user sees."""
+
+
+def printable(text: str) -> str:
+    """Text from the user, safe for a terminal and on one line."""
+    return "".join(character if character.isprintable() else "?" for character in text)

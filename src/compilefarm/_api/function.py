@@ -91,8 +91,9 @@ class Function(Generic[_P, _R]):
 
     def _expect(self, specs: Sequence[Spec]) -> list[Job]:
         """Make a job for each distinct signature."""
-        for spec in (filters.inner_spec(self._plain, spec) for spec in specs):
-            job = Job(self._name, self._jitted, None, len(self._jobs), example=spec)
+        for given in specs:
+            spec = filters.inner_spec(self._plain, given)
+            job = Job(self._name, self._jitted, None, len(self._jobs), example=spec, title=given._title)
             try:
                 if reason := context.why_only_jit():
                     raise Detour(reason)
@@ -169,7 +170,7 @@ class Function(Generic[_P, _R]):
                 known = {job.signature, *(other.signature for other in list(self._jobs.values()))}
                 others = [other for other in guesses.recall(batch.store, self._jitted) if other not in known]
                 jobs = [Job(self._name, self._jitted, other, n) for n, other in enumerate(others, job.number + 1)]
-                options = self._origin.options(background=True, is_guess=True)
+                options = self._origin.options(background=True, is_guess=True, loads=False)
                 Batch(jobs, Store(batch.store.folder), batch.coordinator, options).start()
             guesses.note(batch.store, self._jitted, job.signature)
 

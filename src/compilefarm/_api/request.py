@@ -38,7 +38,7 @@ def compile_all(
     with collector_paused():
         # Requests for one function share a jit object, and with it one trip to each worker.
         jits = {id(request.function): request.function for request in requests}
-        jits = {identity: _jit_of(function) for identity, function in jits.items()}
+        jits = {identity: jit_of(function) for identity, function in jits.items()}
         made = [
             Function._of(jits[id(r.function)], r.key, _name(functions, r), origin, is_precompiled=True)
             for r in requests
@@ -70,7 +70,7 @@ def compile_all(
     return shape(made)
 
 
-def _jit_of(function: Any) -> Any:
+def jit_of(function: Any) -> Any:
     plain = function._plain if isinstance(function, Function) else function
     return plain if objects.is_jit(filters.jit_inside(plain)) else jax.jit(plain)
 

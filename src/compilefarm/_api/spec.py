@@ -13,6 +13,7 @@ class Spec:
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
         self.device: Any = None
+        self._title = ""  # What the command line calls its job.
 
     def on(self, device: Any) -> "Spec":
         """The same arguments, committed to a device."""

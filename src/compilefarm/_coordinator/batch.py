@@ -29,7 +29,9 @@ class Options:
     retrace: str = "auto"
     salt: str | None = None
     background: bool = False
-    # Guesses go last, say nothing, and only fill the cache.
+    # False only fills the cache, and keeps no executable in this process.
+    loads: bool = True
+    # Guesses go last and say nothing.
     is_guess: bool = False
     # If set, compiling is forbidden, and this gives the error for a job that would have to.
     forbid: Callable[[Job], Exception] | None = None
@@ -219,7 +221,7 @@ class Batch:
                 local.fail_if_changed(self, due)
             for job in list(due):
                 if not job.is_done:
-                    local.build(self, job, confirming=due[job] is not None)
+                    local.build(self, job)
                 del due[job]
         finally:
             with self._changed:

@@ -49,7 +49,11 @@ def look_up(batch: "Batch", job: Job) -> Hit | None:
 
 
 def load(batch: "Batch", job: Job, entry: Entry, program: Entry) -> None:
-    if batch.options.is_guess:
+    job.size = len(program.packed)
+    job.saved = (
+        0 if job.route == "worker" else program.header["seconds"] + entry.header["seconds"] * (job.route == "cached")
+    )
+    if not batch.options.loads:
         batch.finish(job)
     else:
         batch.advance(job, "load")

@@ -35,11 +35,12 @@ def note(store: Store, jitted: Any, signature: Signature) -> None:
     name, known = digest_parts(signature.describe(jitted)), _read(store, jitted)
     if store.root is None or (name in known and known[name][0] > time.time() - _DAY):
         return
+    large = pickler.SetAside(None)
     try:
-        packed = pickler.dumps(signature)
+        packed = pickler.dumps(signature, buffers=large)
     except Exception:
         return
-    if len(packed) <= _LARGEST:
+    if len(packed) <= _LARGEST and not large.buffers:
         known.pop(name, None)
         known[name] = time.time(), base64.b64encode(packed).decode()
         body = json.dumps(dict(list(known.items())[-MOST:])).encode()

@@ -7,7 +7,7 @@ from .._cache.entry import Entry
 from .._cache.store import Store
 from .._digest import digest
 from .._jax import objects
-from .._keys import key
+from .._keys.parts import differences
 from .job import Job
 
 KIND = "history"
@@ -26,7 +26,7 @@ def qualified_name(jitted: Any) -> str:
 
 
 def _index(job: Job) -> str:
-    return digest(f"{job.name}\0{job.number}\0{qualified_name(job.jitted)}")
+    return digest(f"{job.label}\0{qualified_name(job.jitted)}")
 
 
 def labelled_parts(job: Job, surroundings: dict[str, str]) -> dict[str, str]:
@@ -51,7 +51,7 @@ def explain(last: Build | None, parts: dict[str, str]) -> str:
     old = dict(last.parts)
     if any(label.startswith("argument") and old.get(label) != parts.get(label) for label in {*old, *parts}):
         old["the signature"] = parts["the signature"]  # The arguments say it better.
-    return key.differences(old, parts) or "its entry is no longer in the cache"
+    return differences(old, parts) or "its entry is no longer in the cache"
 
 
 def because(store: Store, job: Job, surroundings: dict[str, str], reason: str) -> str:

@@ -1,10 +1,11 @@
 """A job, which is a function and one signature, and the report that users see of it."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     import jax
@@ -22,6 +23,14 @@ Route = Literal["cached", "retraced", "worker", "local"]
 UNSETTLED = ("queued", "unpack", "trace", "lower")
 
 
+class Span(NamedTuple):
+    phase: str
+    start: float
+    seconds: float
+    in_worker: bool
+    thread: int  # The one that did the work, or waited on the worker.
+
+
 @dataclass(eq=False)
 class Job:
     name: str
@@ -31,6 +40,7 @@ class Job:
     number: int = 0  # Among its function's jobs.
     example: Any = None
     reason: str = ""
+    title: str = ""
 
     stage: str = "queued"
     route: Route | None = None
@@ -44,6 +54,9 @@ class Job:
     context: "Context | None" = None
     is_workers_fault: bool = False  # Its error is a crash or a timeout, not one that the function raised.
     peak_memory: int = 0
+    size: int = 0  # Of its executable, compressed.
+    saved: float = 0  # Seconds that the cache spared it.
+    spans: list[Span] = field(default_factory=list)
     was_compiled: bool = False  # By a worker, for this request, though its result could not be used.
 
     snapshot: "Snapshot | None" = None
@@ -53,7 +66,11 @@ class Job:
 
     @property
     def label(self) -> str:
-        return f"{self.name}[{self.number}]" if self.number else self.name
+        return self.title or (f"{self.name}[{self.number}]" if self.number else self.name)
+
+    @property
+    def outcome(self) -> str:
+        return "failed" if self.error else str(self.route)
 
     @property
     def is_done(self) -> bool:
@@ -63,7 +80,11 @@ class Job:
     def timing(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self.seconds[phase] = self.seconds.get(phase, 0) + time.perf_counter() - started
+        self.record(phase, started, time.perf_counter() - started)
+
+    def record(self, phase: str, start: float, seconds: float, in_worker: bool = False) -> None:
+        self.seconds[phase] = self.seconds.get(phase, 0) + seconds
+        self.spans.append(Span(phase, start, seconds, in_worker, threading.get_ident()))
 
 
 class Report:

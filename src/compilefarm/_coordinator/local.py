@@ -11,6 +11,7 @@ from .._keys import dependencies, key
 from .._keys.fingerprint import fingerprint
 from .._keys.graph import Graph
 from .._keys.key import Observer
+from .._keys.parts import differences
 from .job import Job
 from .threads import compilers
 
@@ -18,8 +19,7 @@ if TYPE_CHECKING:
     from .batch import Batch
 
 
-def build(batch: "Batch", job: Job, confirming: bool) -> None:
-    """`confirming` is for a job that raised in a worker. If it raises here too, the error is surely its own."""
+def build(batch: "Batch", job: Job) -> None:
     job.stage = "trace here"
     try:
         try:
@@ -71,14 +71,16 @@ def _compile(batch: "Batch", job: Job) -> None:
     try:
         with job.timing("compile"), batch.context.applied():
             loaded, wiring = lowered.compile(supplier)
-            job.executable, job.program = Executable(loaded, wiring, signature.tree), supplier.entry
+            if batch.options.loads:
+                job.executable, job.program = Executable(loaded, wiring, signature.tree), supplier.entry
     except (AttributeError, TypeError) as error:  # XLA's errors are of another type: these mean that JAX has changed.
         job.reason = f"JAX's private interface failed ({summary(error)}), so calls go to jax.jit"
         return batch.finish(job)
     except Exception as error:
         return batch.finish(job, error)
-    job.program_key = supplier.key
-    if not supplier.compiled and not job.was_compiled:
+    job.program_key, job.size = supplier.key, len(supplier.entry.packed) if supplier.entry else 0
+    if supplier.entry and not supplier.compiled and not job.was_compiled:
+        job.saved, job.spans[-1] = supplier.entry.header["seconds"], job.spans[-1]._replace(phase="load")
         job.route, job.seconds["load"] = "retraced", job.seconds.pop("compile")
     batch.finish(job)
 
@@ -104,7 +106,7 @@ def _change(batch: "Batch", observer: Observer, job: Job) -> str | None:
     except Detour as detour:
         return str(detour)
     if now.digest != job.snapshot.digest:
-        return key.differences(job.snapshot.parts, now.parts)
+        return differences(job.snapshot.parts, now.parts)
     if moved := dependencies.Checker().broken(job.dependencies, []):
         return f"{moved} changed"
     if "random`" in job.reason and dependencies.random_states() != batch.random_states:

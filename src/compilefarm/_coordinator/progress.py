@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from .._errors import printable
 from .job import Job
 
 _PATIENCE, _TICK = 1.0, 0.1
@@ -23,7 +24,7 @@ def status(jobs: Sequence[Job]) -> tuple[int, str]:
     done = [job for job in jobs if job.is_done]
     failed = sum(job.error is not None for job in done)
     cached = sum(job.error is None and job.route in ("cached", "retraced") for job in done)
-    busy = ["".join(c if c.isprintable() else "?" for c in job.label) for job in jobs if job.stage in _AT_WORK]
+    busy = [printable(job.label) for job in jobs if job.stage in _AT_WORK]
     names = ", ".join(busy[:3]) + (f" and {len(busy) - 3} more" if len(busy) > 3 else "")
     return len(done), f"{cached} cached, {failed} failed" + (f", compiling {names}" if busy else "")
 
@@ -31,8 +32,9 @@ def status(jobs: Sequence[Job]) -> tuple[int, str]:
 class Progress:
     """Draws from its own thread, as the caller's may be tracing. Unless `at_once`, quick work shows nothing."""
 
-    def __init__(self, jobs: Sequence[Job], at_once: bool) -> None:
-        self._jobs, self._stop = jobs, threading.Event()
+    def __init__(self, jobs: Sequence[Job], at_once: bool, total: int | None = None) -> None:
+        """With a `total`, the list of jobs may still grow."""
+        self._jobs, self._total, self._stop = jobs, total or len(jobs), threading.Event()
         self._thread = threading.Thread(target=self._draw, args=[at_once], name="compilefarm-progress", daemon=True)
         self._thread.start()
 
@@ -46,7 +48,7 @@ class Progress:
         from tqdm import tqdm
 
         layout = "{desc}: {n_fmt}/{total_fmt} done |{bar:20}| {elapsed}{postfix}"
-        bar: Any = tqdm(total=len(self._jobs), desc="compilefarm", bar_format=layout, dynamic_ncols=is_watched())
+        bar: Any = tqdm(total=self._total, desc="compilefarm", bar_format=layout, dynamic_ncols=is_watched())
         with bar:
             last = False
             while not last:

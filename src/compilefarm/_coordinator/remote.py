@@ -1,6 +1,7 @@
 """The `worker` route, from the parent's side: pack a job, send it, and act on what comes back."""
 
 import functools
+import logging
 import sys
 import time
 import warnings
@@ -11,12 +12,11 @@ from typing import TYPE_CHECKING, Any
 from .._cache import functions
 from .._cache.entry import Entry
 from .._cache.sizes import format_size
-from .._errors import Detour, summary
-from .._keys import key
+from .._errors import Detour, printable, summary
 from .._keys.key import Observer
 from .._shipping import pickler
 from .._workers import resources
-from .._workers.messages import Built, Died, Raised, Refused, Task, TimedOut
+from .._workers.messages import Built, Died, Outcome, Raised, Refused, Task, TimedOut
 from .._workers.outfit import Outfitter
 from . import cached, history
 from .coordinator import Next
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from .._workers.pool import Seat
     from .batch import Batch
 
+_UNUSUALLY_LONG = 300  # Seconds.
+_HINT = "`compilefarm explain` shows the lines that make it slow."
 _DOING = {"unpack": "unpickling it", "trace": "tracing", "lower": "lowering", "compile": "compiling"}
 
 
@@ -55,11 +57,7 @@ def prepare(batch: "Batch", observer: Observer, jobs: Sequence[Job]) -> "dict[Jo
 
 
 def _pack(batch: "Batch", outfitter: Outfitter, jobs: list[Job], errands: "dict[Job, Errand]") -> None:
-    contents = [(job.signature, job.snapshot) for job in jobs if job.signature and job.snapshot]
-    parcel = outfitter.parcel(jobs[0].jitted, contents)
-    for index, (job, (_, snapshot)) in enumerate(zip(jobs, contents, strict=True)):
-        startup, gpus = outfitter.startup(snapshot)
-        task = Task(job.label, startup, outfitter.setting, parcel, index, snapshot.digest, batch.options.timeout)
+    for job, (task, gpus) in zip(jobs, outfitter.tasks(jobs, batch.options.timeout), strict=True):
         needs, parts = Needs(memory=resources.WORKER_MEMORY, gpus=gpus, is_guess=batch.options.is_guess), {}
         if batch.store.root is None:
             job.reason = "there is no cache"
@@ -75,7 +73,8 @@ class Errand:
 
     def __init__(self, batch: "Batch", job: Job, task: Task, needs: Needs, parts: dict[str, str]) -> None:
         self._batch, self._job, self._task, self.needs, self._parts = batch, job, task, needs, parts
-        self._is_abandoned = self._has_killed_a_worker = False
+        self._is_abandoned = self._has_killed_a_worker = self._has_hinted = False
+        self._began: float | None = None
         self._first_attempt: float | None = None
 
     def again(self) -> "Errand":
@@ -96,7 +95,9 @@ class Errand:
                     cached.load(batch, *hit)
                     return Next.DONE
                 job.route = "worker"
+                self._began = None
                 outcome = seat.run(self._task, self._on_stage, fresh=self._has_killed_a_worker)
+                self._record(outcome)
                 if self._is_abandoned:
                     return Next.DONE
                 if isinstance(outcome, Died) and not self._has_killed_a_worker:
@@ -111,8 +112,23 @@ class Errand:
         return Next.DONE
 
     def _on_stage(self, stage: str) -> None:
-        if not self._is_abandoned:
+        if self._is_abandoned:
+            return
+        self._began = self._began or time.perf_counter()
+        if stage != self._job.stage:
             self._batch.advance(self._job, stage)
+        if time.perf_counter() - self._began > _UNUSUALLY_LONG and not (self._has_hinted or self.needs.is_guess):
+            self._has_hinted = True
+            message = f"{self._job.label}: still {_DOING[stage]} after {_UNUSUALLY_LONG:g} s. {_HINT}"
+            logging.getLogger("compilefarm").warning("%s", printable(message))
+
+    def _record(self, outcome: Outcome) -> None:
+        now = time.perf_counter()
+        phases = outcome.seconds if isinstance(outcome, Built) else {"unused": now - (self._began or now)}
+        start = now - sum(phases.values())
+        for phase, seconds in phases.items():
+            self._job.record(phase, start, seconds, in_worker=True)
+            start += seconds
 
     def _go_local(self, reason: str, error: BaseException | None = None) -> None:
         if self._has_killed_a_worker:
@@ -121,15 +137,15 @@ class Errand:
         else:
             self._batch.go_local(self._job, reason, error)
 
-    def _receive(self, outcome: Built | Refused | Raised | Died | TimedOut) -> None:
+    def _receive(self, outcome: Outcome) -> None:
         batch, job = self._batch, self._job
         assert job.snapshot
         match outcome:
             case Built():
                 self._built(outcome)
-            case Refused(reason, parts, compiled, dependencies):
+            case Refused(_, _, compiled, dependencies):
                 job.was_compiled, job.dependencies = compiled, dependencies or {}
-                self._go_local(f"{reason}: {key.differences(job.snapshot.parts, parts)}" if parts else reason)
+                self._go_local(outcome.explained(job.snapshot.parts))
             case Raised(final=True):
                 batch.finish(job, self._error(outcome))
             case Raised():
@@ -143,7 +159,7 @@ class Errand:
             case TimedOut(stage):
                 job.is_workers_fault = True
                 message = f"{job.label}: still {_DOING[stage]} after its timeout of {self._task.timeout:g} s."
-                batch.finish(job, TimeoutError(f"{message} Allow it more, or make the program smaller."))
+                batch.finish(job, TimeoutError(f"{message} {_HINT}"))
 
     def _built(self, built: Built) -> None:
         batch, job = self._batch, self._job
@@ -151,7 +167,6 @@ class Errand:
         memos = {name: found for name, found in built.dependencies.items() if name.startswith("memo:")}
         job.was_compiled = built.compiled
         job.route, job.peak_memory = "worker" if built.compiled else "retraced", built.peak_memory
-        job.seconds |= built.seconds
         batch.store.complaints |= dict.fromkeys(built.complaints)
         header: dict[str, Any] = {
             "name": job.label,

@@ -82,7 +82,7 @@ def _plain_info() -> Any:
 
 def make_jit(function: Any, options: dict[str, Any]) -> Any:
     described = {
-        "fun_sourceinfo": getattr(function, "__name__", "function"),
+        "fun_sourceinfo": private.fun_sourceinfo(function),
         "fun_signature": private.fun_signature(function),
     }
     return private.make_jit(function, _plain_info()._replace(**described, **options))

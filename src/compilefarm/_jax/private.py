@@ -13,6 +13,7 @@ _NEEDED = {
     # Taking a jit object apart and making it again: its pickle loses both halves.
     "make_jit": "jax._src.pjit:_cpp_pjit",
     "PjitFunction": "jaxlib._jax:PjitFunction",
+    "fun_sourceinfo": "jax._src.api_util:fun_sourceinfo",
     "fun_signature": "jax._src.api_util:fun_signature",
     # A call's signature, exactly as jit sees it.
     "abstractify": "jax._src.core:shaped_abstractify",

@@ -240,3 +240,13 @@ def users_modules() -> frozenset[str]:
     return frozenset(
         name for name, module in sys.modules.copy().items() if module and not installed(name.partition(".")[0])
     )
+
+
+def is_users_file(path: str) -> bool:
+    """For messages. Keys go by the module, which also knows packages that are installed in unusual places."""
+    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    in_site = any(f"{os.sep}{folder}{os.sep}" in path for folder in _SITE_FOLDERS)
+    is_launcher = path.endswith(os.path.join(os.sep, "bin", "compilefarm"))
+    return bool(path) and not (
+        in_site or is_launcher or path.startswith(("<frozen ", "<string>", _STANDARD_LIBRARY, ours))
+    )

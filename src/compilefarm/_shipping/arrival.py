@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import importlib
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -37,6 +38,7 @@ class Arrival:
 
 
 current: contextvars.ContextVar[Arrival] = contextvars.ContextVar("arrival")
+_one_at_a_time = threading.RLock()  # Making a class alters global tables for a moment, and threads load in parallel.
 
 
 class Stub(types.ModuleType):
@@ -99,6 +101,10 @@ def _own(name: packages.Name | None, level: Adopt) -> Any:
     return found
 
 
+def make_code(code: types.CodeType, file: str) -> types.CodeType:
+    return code.replace(co_filename=file)
+
+
 def make_cell() -> types.CellType:
     return types.CellType()
 
@@ -136,7 +142,12 @@ def make_class(
         name: dataclasses.field(default=None, metadata=metadata) for name, (_, metadata) in fields.items()
     }
     declared["__annotations__"] = {name: annotation for name, (annotation, _) in fields.items()}
-    with _users_hooks_muted(bases), _importable(seed["__module__"]), pytrees.holding_registrations() as held:
+    with (
+        _one_at_a_time,
+        _users_hooks_muted(bases),
+        _importable(seed["__module__"]),
+        pytrees.holding_registrations() as held,
+    ):
         try:
             namespace = installed.__prepare__(name, bases)
             for key, value in (seed | declared if fields else seed).items():
@@ -162,7 +173,8 @@ def fill_class(cls: Any, state: tuple[dict[str, Any], Any, list[type]]) -> None:
     for subclass in virtual_subclasses:
         cls.register(subclass)
     if registration:
-        pytrees.register(cls, registration, held, arrival.doubts.append)
+        with _one_at_a_time:
+            pytrees.register(cls, registration, held, arrival.doubts.append)
 
 
 @contextlib.contextmanager

@@ -97,8 +97,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is _Recipe:
             return value.recipe
-        if kind is np.ndarray or kind is types.CodeType:
+        if kind is np.ndarray:
             return NotImplemented
+        if kind is types.CodeType:  # Some versions of cloudpickle drop the file, which tracebacks and profiles need.
+            return arrival.make_code, (_Recipe(*self.dispatch_table[kind](value)), value.co_filename)
         if kind is types.CellType:
             return self._cell(value)
         if isinstance(value, types.ModuleType):

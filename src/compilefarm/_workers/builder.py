@@ -17,14 +17,15 @@ import numpy as np
 from .._cache.programs import Supplier
 from .._cache.store import Store
 from .._errors import Detour, summary
-from .._jax import context, devices, program
+from .._jax import census, context, devices, program
 from .._jax.context import Context
 from .._keys import dependencies, key, libraries, packages
 from .._keys.key import Observer, Snapshot
+from .._keys.parts import differences
 from .._keys.recorder import Recorder
 from .._shipping import pickler
 from .._shipping.arrival import Arrival
-from .messages import Built, Outdated, Parcel, Raised, Refused, Setting, Startup, Task
+from .messages import Built, Counted, Outdated, Parcel, Raised, Refused, Setting, Startup, Task
 
 
 def set_environment(wanted: dict[str, str]) -> None:
@@ -54,10 +55,10 @@ class Builder:
         if startup.devices:
             devices.stand_in_for(startup.devices)
 
-    def build(self, task: Task) -> Built | Refused | Raised | Outdated:
+    def build(self, task: Task) -> Built | Counted | Refused | Raised | Outdated:
         self._seconds, self._objects = {}, []
         _reset_peak_memory()
-        outcome: Built | Refused | Raised
+        outcome: Built | Counted | Refused | Raised
         try:
             if task.setting is not self._setting:
                 self._enter(task.setting)
@@ -72,7 +73,7 @@ class Builder:
             outcome = Refused(self._arrival.doubts[0]) if self._arrival.doubts else self._raised(error)
         if isinstance(outcome, Refused):
             outcome = outcome._replace(dependencies=self._recorder.dependencies)
-        if not isinstance(outcome, Built):
+        if not isinstance(outcome, Built | Counted):
             # Whatever went wrong may have left its mark on the function's objects or on this process.
             self._setting = self._parcel = None
             random.seed()
@@ -86,7 +87,7 @@ class Builder:
         sys.setrecursionlimit(setting.recursion_limit)
         sys.path_importer_cache.clear()
         self._drop_users_modules()
-        if difference := key.differences(setting.target, key.target()):
+        if difference := differences(setting.target, key.target()):
             raise Detour(f"a worker's target is not this process's: {difference} since the backend started here")
         self._context: Context = pickler.loads(setting.context)
         self._context.install()
@@ -140,7 +141,7 @@ class Builder:
         yield
         self._seconds[name] = time.perf_counter() - started
 
-    def _build(self, task: Task, caught: list[warnings.WarningMessage]) -> Built | Refused:
+    def _build(self, task: Task, caught: list[warnings.WarningMessage]) -> Built | Counted | Refused:
         with contextlib.ExitStack() as stack:
             with self._stage("unpack"):
                 if task.parcel is not self._parcel:
@@ -158,10 +159,16 @@ class Builder:
             ):
                 with self._stage("trace"), self._recorder.recording():
                     traced = program.trace(self._jitted, signature)
-                with self._stage("lower"), self._recorder.recording():
-                    lowered = program.Lowered(traced)
+                if not task.only_count:
+                    with self._stage("lower"), self._recorder.recording():
+                        lowered = program.Lowered(traced)
             self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
-        supplier = Supplier(self._store, task.name)
+        if task.only_count:
+            return Counted(census.take(traced, packages.is_users_file), self._recorder.unrepeatable)
+        return self._compile(task.name, lowered, caught)
+
+    def _compile(self, name: str, lowered: program.Lowered, caught: list[warnings.WarningMessage]) -> Built | Refused:
+        supplier = Supplier(self._store, name)
         with self._stage("compile"):
             _, wiring = lowered.compile(supplier)
         try:
@@ -192,7 +199,7 @@ class Builder:
         if self._arrival.doubts:
             raise Detour(self._arrival.doubts[0])
         if after.digest != before.digest:
-            raise Detour(f"tracing has side effects: {key.differences(before.parts, after.parts)}")
+            raise Detour(f"tracing has side effects: {differences(before.parts, after.parts)}")
         for label, value in ambient_state().items():
             if value != ambient[label]:
                 raise Detour(f"tracing has side effects: {label} changed")

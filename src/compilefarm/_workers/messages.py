@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from .._cache.entry import Entry
+from .._keys.parts import differences
 
 _serial = itertools.count()
 
@@ -62,6 +63,7 @@ class Task:
     index: int
     digest: str
     timeout: float | None
+    only_count: bool = False  # Take a census of the trace, and go no further.
 
 
 class Built(NamedTuple):
@@ -86,6 +88,14 @@ class Refused(NamedTuple):
     compiled: bool = False
     dependencies: dict[str, str] | None = None
 
+    def explained(self, parents_parts: dict[str, str]) -> str:
+        return f"{self.reason}: {differences(parents_parts, self.parts)}" if self.parts else self.reason
+
+
+class Counted(NamedTuple):
+    census: Any
+    unrepeatable: str | None
+
 
 class Raised(NamedTuple):
     error: bytes
@@ -109,7 +119,7 @@ class Outdated(NamedTuple):
     """The worker's caches hold something that is no longer so. Another worker should take the task."""
 
 
-Outcome = Built | Refused | Raised | Died | TimedOut
+Outcome = Built | Counted | Refused | Raised | Died | TimedOut
 
 
 def connection(descriptor: int) -> Connection:

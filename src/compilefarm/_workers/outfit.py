@@ -4,7 +4,7 @@ import os
 import pickle
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
@@ -15,7 +15,7 @@ from .._keys import key, packages
 from .._keys.key import Observer, Snapshot
 from .._shipping import pickler
 from . import launch
-from .messages import Parcel, Setting, Startup
+from .messages import Parcel, Setting, Startup, Task
 
 _BACKEND_VARIABLES = ("XLA_", "CUDA_", "HIP_", "ROCR_", "NPROC", "PJRT_")
 
@@ -44,6 +44,15 @@ def startup(used: Iterable[Any], everything: Sequence[Any], background: bool) ->
     return Startup(variables, options, tuple((device.platform, device.id) for device in chosen), background)
 
 
+class _Job(Protocol):
+    jitted: Any
+    signature: Signature | None
+    snapshot: Snapshot | None
+
+    @property
+    def label(self) -> str: ...
+
+
 class Outfitter:
     """For the jobs of one request. With `keep`, what it packs stays true if the user's arrays change later."""
 
@@ -57,7 +66,7 @@ class Outfitter:
             folder, packed_context = os.getcwd(), pickler.dumps(observer.context)
         except Exception as error:
             raise Detour(f"the caller's context cannot travel ({summary(error)})") from error
-        self.setting = Setting(
+        self._setting = Setting(
             environment=dict(os.environ),
             folder=folder,
             path=launch.import_path(),
@@ -69,7 +78,16 @@ class Outfitter:
             cache=cache,
         )
 
-    def parcel(self, jitted: Any, jobs: Sequence[tuple[Signature, Snapshot]]) -> Parcel:
+    def tasks(self, jobs: Sequence[_Job], timeout: float | None) -> list[tuple[Task, frozenset[int]]]:
+        """For jobs of one function: each one's task, and the GPUs that it will use."""
+        contents = [(job.signature, job.snapshot) for job in jobs if job.signature and job.snapshot]
+        parcel, tasks = self._parcel(jobs[0].jitted, contents), []
+        for index, (job, (_, snapshot)) in enumerate(zip(jobs, contents, strict=True)):
+            startup, gpus = self._startup(snapshot)
+            tasks.append((Task(job.label, startup, self._setting, parcel, index, snapshot.digest, timeout), gpus))
+        return tasks
+
+    def _parcel(self, jitted: Any, jobs: Sequence[tuple[Signature, Snapshot]]) -> Parcel:
         aside = pickler.SetAside(self._copies)
         bindings = self._observer.graph.bindings
         contents = jitted, [(signature, snapshot.library_state) for signature, snapshot in jobs]
@@ -81,7 +99,7 @@ class Outfitter:
         buffers = list(map(pickle.PickleBuffer, aside.buffers))
         return Parcel(data, buffers, frozenset(filter(sys.modules.get, modules)), frozenset(bindings.absent))
 
-    def startup(self, snapshot: Snapshot) -> tuple[Startup, frozenset[int]]:
+    def _startup(self, snapshot: Snapshot) -> tuple[Startup, frozenset[int]]:
         """How to start the job's worker, and the GPUs that it will use."""
         everything = jax.local_devices()
         used = self._gpus(snapshot, everything) if everything[0].platform == "gpu" else frozenset()

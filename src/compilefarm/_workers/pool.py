@@ -112,7 +112,7 @@ class _Worker:
             nonlocal deadline
             was = self.stage
             self._look()
-            if self.stage != was:
+            if self.stage != "start":
                 on_stage(self.stage)
                 deadline = time.monotonic() + (task.timeout or math.inf) if was == "start" else deadline
             if time.monotonic() > deadline:

@@ -1,0 +1,84 @@
+"""The command line. A command's code is imported only when it runs, so that help and `cache` need no JAX."""
+
+import argparse
+import importlib
+import io
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._errors import UsageError, printable
+
+_TARGETS = (
+    "file.py[:name], package.module[:name] or a TOML manifest. The name (default: jobs) is a mapping of names to "
+    "(function, spec), or a function that returns one."
+)
+
+
+def _number(kind: Callable[[str], float], least: float, what: str) -> Callable[[str], Any]:
+    def read(text: str) -> float:
+        try:
+            if least <= kind(text) < math.inf:
+                return kind(text)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+
+    return read
+
+
+def _parser() -> argparse.ArgumentParser:
+    cache = argparse.ArgumentParser(add_help=False)
+    cache.add_argument(
+        "--cache", metavar="FOLDER", default=argparse.SUPPRESS, help="default: COMPILEFARM_CACHE, or yours"
+    )
+    jobs = argparse.ArgumentParser(add_help=False, parents=[cache])
+    jobs.add_argument("targets", nargs="+", metavar="TARGET", help=_TARGETS)
+    jobs.add_argument("-j", "--workers", type=_number(int, 0, "0 or more"), metavar="N", help="default: what fits")
+    seconds = _number(float, sys.float_info.min, "a positive number of seconds")
+    jobs.add_argument("--timeout", type=seconds, metavar="SECONDS", help="for one job in a worker")
+    jobs.add_argument("-k", dest="pattern", help="only jobs whose name contains this, or matches it as a glob")
+
+    parser = argparse.ArgumentParser(
+        prog="compilefarm", description="Compile JAX functions ahead of time, in parallel."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    build = commands.add_parser("build", parents=[jobs], help="compile the targets' jobs into the cache")
+    build.add_argument("--check", action="store_true", help="compile nothing, and fail unless all is cached")
+    build.add_argument("--output", metavar="BUNDLE", help="also save the functions as a bundle")
+    build.add_argument("--report", metavar="FILE.html", help="write a page with a timeline and a table of jobs")
+    build.add_argument("--json", action="store_true", help="print each job's route, reason, seconds and error")
+    commands.add_parser("explain", parents=[jobs], help="say why each job would miss, and what makes it slow")
+
+    upkeep = commands.add_parser("cache", parents=[cache], help="look after the cache")
+    actions = upkeep.add_subparsers(dest="action", required=True, metavar="ACTION")
+    actions.add_parser("info", parents=[cache], help="its folder, size and cap")
+    actions.add_parser("list", parents=[cache], help="its entries, most recently used first")
+    actions.add_parser("verify", parents=[cache], help="check every entry, and fail if one is damaged")
+    prune = actions.add_parser("prune", parents=[cache], help="remove the least recently used entries")
+    prune.add_argument("--max-size", metavar="SIZE", help="such as 500MB (default: the cap)")
+    prune.add_argument("--older-than", metavar="AGE", help="also remove what has not been used for, say, 30d or 12h")
+    actions.add_parser("clear", parents=[cache], help="remove every entry")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    options = _parser().parse_args(arguments, argparse.Namespace(cache=None))
+    try:
+        status: int = importlib.import_module(f".{options.command}", __name__).run(options)
+        sys.stdout.flush()
+    except UsageError as error:
+        print(f"compilefarm: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("compilefarm: interrupted. What was finished is in the cache.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

@@ -1,0 +1,140 @@
+"""`compilefarm build`."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import time
+import traceback
+import warnings
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from .._coordinator import progress
+from .._coordinator.job import Job
+from .._diagnosis import page
+from .._errors import CompileError, UsageError, printable, summary
+from . import targets
+from .cache import open_store
+
+if TYPE_CHECKING:
+    from .._api.function import Function
+
+_SLOWEST = 5
+_WORTH_EXPLAINING = 30  # Seconds.
+
+
+class NotCached(Exception):
+    pass
+
+
+def run(options: argparse.Namespace) -> int:
+    for flag, path in ("--output", options.output), ("--report", options.report):
+        if path is not None and (os.path.isdir(path) or not os.access(os.path.dirname(os.path.abspath(path)), os.W_OK)):
+            raise UsageError(f"{flag}: {path} cannot be written. Give a file in a folder that exists.")
+    functions: dict[str, Function[..., Any]] | None = {} if options.output else None
+    with targets.stdout_to_stderr():
+        jobs, seconds, problems = _build(options, functions)
+        if functions is not None and not any(job.error for job in jobs):
+            problems += _save(functions, options.output)
+    if options.report:
+        try:
+            with open(options.report, "w", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(page.render(jobs, _headline(jobs, seconds)))
+        except OSError as error:
+            problems.append(f"--report: {options.report} cannot be written ({error.strerror}).")
+    print(
+        json.dumps({"jobs": list(map(_as_json, jobs))})
+        if options.json
+        else "\n".join(map(printable, _summary(jobs, seconds)))
+    )
+    for problem in problems:
+        print(f"compilefarm: {printable(problem)}", file=sys.stderr)
+    return 1 if problems or any(job.error for job in jobs) else 0
+
+
+def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Job], float, list[str]]:
+    farm = targets.coordinator(options)
+    requests = targets.read(options)
+    from .._coordinator.batch import Batch, Options
+
+    forbid = (lambda job: NotCached(job.reason)) if options.check else None
+    jobs: list[Job] = []
+    started = time.perf_counter()
+    with farm as coordinator, contextlib.ExitStack() as stack:
+        if progress.is_watched():
+            total = sum(len(request.specs) for request in requests)
+            stack.enter_context(contextlib.closing(progress.Progress(jobs, at_once=False, total=total)))
+        caught = stack.enter_context(warnings.catch_warnings(record=True))
+        for group, origin in targets.groups(requests, functions):
+            jobs += group
+            settings = Options(options.timeout, origin.retrace, origin.salt, loads=functions is not None, forbid=forbid)
+            Batch(group, open_store(options.cache or origin.cache), coordinator, settings).run()
+            for job in group if functions is None else ():
+                job.jitted = job.signature = None
+    messages = list(dict.fromkeys(str(warning.message) for warning in caught))
+    # A build exists to fill the cache, so a cache that took nothing is a failure, unless a bundle is the aim.
+    problems = [message for message in messages if message.startswith("compilefarm ") and "the cache at" in message]
+    for message in messages:
+        if message not in problems or functions is not None:
+            print(f"warning: {printable(message)}", file=sys.stderr)
+    return jobs, time.perf_counter() - started, problems if functions is None else []
+
+
+def _save(functions: "dict[str, Function[..., Any]]", path: str) -> list[str]:
+    from .._api.bundle import save
+
+    try:
+        save(functions, path)
+    except CompileError as error:
+        return [f"--output: {name} cannot be saved: {summary(cause)}" for name, cause in error.failures.items()]
+    except (OSError, RuntimeError) as error:
+        return [f"--output: {error}"]
+    return []
+
+
+def _as_json(job: Job) -> dict[str, Any]:
+    route, error = (None, summary(job.error)) if job.error else (job.route, None)
+    return {"name": job.label, "route": route, "reason": job.reason, "seconds": job.seconds, "error": error}
+
+
+def _headline(jobs: list[Job], seconds: float) -> str:
+    counts = Counter(job.outcome for job in jobs)
+    spent, saved = sum(sum(job.seconds.values()) for job in jobs), sum(job.saved for job in jobs)
+    return (
+        f"{len(jobs)} job{'' if len(jobs) == 1 else 's'} in {seconds:.1f} s: "
+        f"{', '.join(f'{count} {outcome}' for outcome, count in counts.most_common())}. "
+        f"They took {spent:.1f} s in all, and the cache saved {saved:.1f} s."
+    )
+
+
+def _summary(jobs: list[Job], seconds: float) -> list[str]:
+    lines = [_headline(jobs, seconds)]
+    built = [(sum(job.seconds.values()), job) for job in jobs if job.outcome not in ("cached", "failed")]
+    slowest = sorted(built, key=lambda pair: -pair[0])[:_SLOWEST]
+    if slowest:
+        lines += [
+            "",
+            "Slowest:",
+            *(f"  {spent:6.2f} s  {job.label} ({job.route}: {job.reason})" for spent, job in slowest),
+        ]
+        lines += ["  `compilefarm explain` says what makes a job slow."] * (slowest[0][0] > _WORTH_EXPLAINING)
+    if here := [job for job in jobs if job.outcome == "local"]:
+        lines += [
+            "",
+            f"{len(here)} went local, to be traced in every run. The first: {here[0].label}: {here[0].reason}",
+        ]
+    failures = [(job, job.error) for job in jobs if job.error]
+    lines += ["", "Failed:"] * bool(failures)
+    for job, error in failures:
+        lines += [f"  {job.label}: {summary(error).replace(f'{job.label}: ', '', 1)}", *_users_frames(error)]
+    return lines
+
+
+def _users_frames(error: BaseException) -> list[str]:
+    from .._keys import packages
+
+    frames = traceback.walk_tb(error.__traceback__)
+    found = [(frame.f_code, line) for frame, line in frames if packages.is_users_file(frame.f_code.co_filename)]
+    return [f"    at {code.co_filename}:{line}, in {code.co_name}" for code, line in found[-3:]]

@@ -1,0 +1,117 @@
+"""From the command line's targets to functions and their jobs."""
+
+import argparse
+import contextlib
+import copy
+import fnmatch
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .._api import spec
+from .._api.spec import Request
+from .._coordinator.coordinator import Coordinator
+from .._errors import UsageError
+from .._workers import resources
+from . import importing, manifest
+
+if TYPE_CHECKING:
+    from .._api.function import Function
+    from .._api.origin import Origin
+    from .._coordinator.job import Job
+
+# Jobs go in groups of about this many, so that memory does not grow with a build's size.
+_GROUP = 256
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keep what the user's code prints, here or in a worker, out of the results."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def coordinator(options: argparse.Namespace) -> "contextlib.closing[Coordinator]":
+    try:
+        return contextlib.closing(Coordinator(resources.requested_workers(options.workers), linger=60))
+    except ValueError as error:
+        raise UsageError(error) from error
+
+
+def read(options: argparse.Namespace) -> list[Request]:
+    """The selected requests, with distinct names, and a title on each spec. The targets are the first to import JAX."""
+    requests: dict[str, Request] = {}
+    for target in dict.fromkeys(options.targets):
+        sys.argv[:] = [target]  # A script may read its arguments on import, and ours are not for it.
+        for request in manifest.read(target) if target.lower().endswith(".toml") else _read_python(target):
+            name = str(request.key)
+            prefix = f"{target}:" if name in requests else ""
+            specs = [copy.copy(one) for one in request.specs]
+            for number, one in enumerate(specs):
+                one._title = prefix + (one._title or (f"{name}[{number}]" if number else name))
+            requests[prefix + name] = Request(prefix + name, request.function, specs)
+    if not any(request.specs for request in requests.values()):
+        raise UsageError(f"{' '.join(options.targets)}: there are no jobs. Map a name to (function, spec).")
+    if pattern := options.pattern:
+        for request in requests.values():
+            request.specs[:] = [
+                s for s in request.specs if pattern in s._title or fnmatch.fnmatchcase(s._title, pattern)
+            ]
+        if not any(request.specs for request in requests.values()):
+            raise UsageError(f"-k: no job matches {pattern!r}. The names include {', '.join(list(requests)[:5])}.")
+    return [request for request in requests.values() if request.specs]
+
+
+def _read_python(target: str) -> list[Request]:
+    found = importing.find(target, os.getcwd(), default="jobs")
+    if callable(found) and not isinstance(found, Mapping):
+        with importing.users_code(f"calling {target}"):
+            found = found()
+    if not isinstance(found, Mapping):
+        raise UsageError(f"{target}: it gives a {type(found).__name__}. Give a mapping of names to (function, spec).")
+    try:
+        return spec.read(found, None)[0]
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{target}: {error}") from error
+
+
+def groups(
+    requests: list[Request], functions: "dict[str, Function[..., Any]] | None" = None
+) -> "Iterator[tuple[list[Job], Origin]]":
+    """The requests' jobs, made a group at a time. Their functions go into `functions`, if it is given.
+
+    A `compilefarm.jit` function keeps its own `cache`, `retrace` and `salt`, since the program will ask with those.
+    """
+    from .._api.function import Function
+    from .._api.origin import Origin
+    from .._api.request import jit_of
+
+    by_origin: defaultdict[Origin, list[Request]] = defaultdict(list)
+    for request in requests:
+        own = request.function._origin if isinstance(request.function, Function) else Origin()
+        by_origin[Origin(own.cache or None, own.retrace, own.salt)].append(request)
+    for origin, members in by_origin.items():
+        waiting: list[Job] = []
+        jits: dict[int, Any] = {}
+        for key, given, specs in members:
+            with importing.users_code(f"reading the spec of {key}"):
+                if id(given) not in jits:
+                    jits[id(given)] = jit_of(given)
+                function = Function._of(jits[id(given)], key, str(key), origin, is_precompiled=True)
+                waiting += function._expect(specs)
+            if functions is not None:
+                functions[str(key)] = function
+            while len(waiting) >= _GROUP:
+                yield waiting[:_GROUP], origin
+                waiting, jits = waiting[_GROUP:], {}
+        if waiting:
+            yield waiting, origin
