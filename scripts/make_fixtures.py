@@ -14,7 +14,7 @@ import compilefarm as cf
 
 SOURCE = """
 import dataclasses, functools, jax, jax.numpy as jnp
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Settings:
     gain: float
 SETTINGS, OFFSET = Settings(2.0), jnp.arange(3.0)

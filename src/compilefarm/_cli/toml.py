@@ -39,8 +39,10 @@ def read(path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(_tidied(text))
     except ValueError as error:
+        where = re.search(r"at line (\d+)", str(error))
+        shown = f", which reads {text.split(chr(10))[int(where[1]) - 1].strip()[:60]!r}" if where else ""
         remedy = " Use straight quotes." if re.search("[\u2018\u2019\u201c\u201d]", text) else ""
-        raise UsageError(f"{path}: {str(error)[:200]}.{remedy}") from error
+        raise UsageError(f"{path}: {str(error)[:200]}{shown}.{remedy}") from error
 
 
 def _tidied(text: str) -> str:
