@@ -45,7 +45,7 @@ assert not {"jax", "numpy", "multiprocess", "dill"} & set(sys.modules)
 
 
 def test_private_jax_is_named_in_one_package():
-    private = re.compile(r"(from|import) (jax\._src|jaxlib)|private\.(?!missing|backend_started)\w+")
+    private = re.compile(r"jax\._src|(from|import) jaxlib|private\.(?!missing|backend_started)\w+")
     users = {path.relative_to(SOURCE).parts[0] for path in SOURCE.rglob("*.py") if private.search(path.read_text())}
     assert users == {"_jax"}
 

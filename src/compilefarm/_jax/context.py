@@ -14,6 +14,9 @@ from . import private
 
 CallContext = frozenset[tuple[str, Any]]
 
+# What these read starts a backend or labels a message, and is no input to a trace.
+HOUSEKEEPING_MODULES = ("jax._src.xla_bridge", "jax._src.traceback_util", "jax._src.source_info_util")
+
 # JAX's own cache stays off in workers: an executable that came from it does not serialize again.
 _OWN_CACHE = re.compile("compilation_cache|persistent_cache")
 # These options are read once, when a backend starts. What they decide is part of the target.

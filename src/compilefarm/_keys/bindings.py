@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from . import packages
 from .bytecode import Import, Use, reach
@@ -79,7 +79,7 @@ class Bindings:
             holder, name, value = None, use.root, _free_variable(function, use.root)
         else:
             name = use.root
-            holder = function.__globals__ if name in function.__globals__ else function.__builtins__  # type: ignore[attr-defined]
+            holder = function.__globals__ if name in function.__globals__ else cast(Any, function).__builtins__
             value = holder.get(name, ABSENT)
         attributes = list(use.attributes)
         while attributes and (inner := self._enter(value, attributes[0], isinstance(use.root, Import))):

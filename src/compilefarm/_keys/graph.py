@@ -204,7 +204,7 @@ class Graph:
             pieces = np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=1 << 18)
         hasher = Hasher()
         for piece in pieces if array.nbytes else ():
-            hasher.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8))
+            hasher.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
         node.add(hasher.digest())
 
     def _module(self, node: Node, module: types.ModuleType) -> None:

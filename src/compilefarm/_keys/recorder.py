@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from .._jax import context
 from . import packages
 from .dependencies import UNREADABLE, Dependencies, observe
 
 # Reads on behalf of these never shape a program: they fetch source lines for messages, or start a backend.
 _BYSTANDERS = (
     *("importlib._bootstrap", "_frozen_importlib", "zipimport", "linecache", "traceback", "inspect", "warnings"),
-    *("logging", "tempfile", "jax._src.xla_bridge", "jax._src.traceback_util", "jax._src.source_info_util"),
-    "compilefarm._",
+    *("logging", "tempfile", "compilefarm._", *context.HOUSEKEEPING_MODULES),
 )
 _ONLY_ASKS_IF_THERE = {
     "exists",
