@@ -249,6 +249,16 @@ def test_a_worker_or_nursery_killed_while_idle_costs_nothing(tmp_path, monkeypat
                 until(lambda: not is_running(signers()[-1]))
 
 
+def test_a_nursery_that_is_slow_to_be_seen_dead_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with cf.Farm(workers=1, cache=False) as farm:
+        nursery, _ = farm._coordinator._pool._nursery
+        nursery.kill()
+        nursery.wait()
+        monkeypatch.setattr(nursery, "poll", lambda: None)
+        went(farm.compile_all(signing(1), (x,)), "worker")
+
+
 def test_workers_are_fresh_interpreters_once_the_nursery_has_a_backend(box):
     box.write("site-packages/eager.py", "import jax.numpy as jnp\nONE = jnp.ones(())\ndef one(): return ONE")
     box.script("""

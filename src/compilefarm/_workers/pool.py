@@ -81,13 +81,21 @@ class LocalPool:
     def seat(self) -> "Seat":
         return Seat(self)
 
+    def _send_to_nursery(self, descriptors: list[int]) -> None:
+        self.start()
+        assert self._nursery
+        socket.send_fds(self._nursery[1], [b"w"], descriptors)
+
     def request_worker(self, modules: frozenset[str]) -> list[Connection]:
         """The parent's ends of a new worker's sockets: its status, its tasks and its stages."""
         with contextlib.ExitStack() as stack, self._lock:
             pairs = [[stack.enter_context(end) for end in _socket_pair()] for _ in range(3)]
-            self.start()
-            assert self._nursery
-            socket.send_fds(self._nursery[1], [b"w"], [theirs.fileno() for _, theirs in pairs])
+            descriptors = [theirs.fileno() for _, theirs in pairs]
+            try:
+                self._send_to_nursery(descriptors)
+            except ConnectionError:  # A dying process closes its sockets some time before it can be seen to have ended.
+                self.stop()
+                self._send_to_nursery(descriptors)
             ends = [Connection(ours.detach()) for ours, _ in pairs]
         _open.update(ends)
         ends[0].send_bytes(json.dumps(sorted(modules)).encode())
