@@ -18,8 +18,8 @@ import compilefarm as cf
 from compilefarm._cache import eviction
 from compilefarm._cache.entry import Entry
 from compilefarm._cache.store import Store
-from compilefarm._jax import executable, program
-from compilefarm._keys import graph, key, packages
+from compilefarm._jax import compiling, executable
+from compilefarm._keys import graph, key, packages, target
 
 SCALE = 2.0
 
@@ -61,13 +61,13 @@ def test_a_miss_names_what_changed(farm, monkeypatch):
 def test_an_entry_for_another_target_is_explained_and_never_reaches_xla(farm, monkeypatch, part):
     farm.compile_all(scaled, (x,))
     loads = []
-    for module in executable, program:
+    for module in executable, compiling:
         monkeypatch.setattr(module, "deserialize", lambda *arguments: loads.append(arguments))
-    other = key.target() | {part: "another"}
+    other = target.target() | {part: "another"}
     with monkeypatch.context() as patch:
-        patch.setattr(key, "_target", lambda backend: other)
+        patch.setattr(target, "_target", lambda backend: other)
         function = cf.compile_all(scaled, (x,), workers=0)
-    assert f"{part} changed from {key.target()[part]} to another" in function.reports[0].reason
+    assert f"{part} changed from {target.target()[part]} to another" in function.reports[0].reason
     # Even under this target's key, the header keeps it out.
     for path in entries("programs"):
         entry = Entry.decode(path.read_bytes())

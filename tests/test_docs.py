@@ -16,7 +16,7 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(box, name):
     box.write("main.py", EXAMPLES[name])
-    result = box.run()
+    result = box.run(python=["-m", "pytest", "main.py"]) if "def test_" in EXAMPLES[name] else box.run()
     assert result.stderr == ""
     if name.startswith("README"):
         assert (result.stdout, box.run().stdout) == ("worker\n", "cached\n")

@@ -21,7 +21,19 @@ def imports(path):
 
 
 def test_the_public_names():
-    names = ["CompileError", "Farm", "Function", "Report", "Spec", "compile_all", "jit", "load", "no_compile", "save"]
+    names = [
+        "CompileError",
+        "Farm",
+        "Function",
+        "Report",
+        "Spec",
+        "compile_all",
+        "enable",
+        "jit",
+        "load",
+        "no_compile",
+        "save",
+    ]
     assert [name for name in dir(cf) if not name.startswith("_")] == names == sorted(cf.__all__)
     assert all(getattr(cf, name).__doc__ for name in names)
     assert all(path.name.startswith("_") for path in SOURCE.iterdir() if path.name != "py.typed")
@@ -60,5 +72,6 @@ def test_what_is_imported_is_what_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = {re.match(r"\w+", requirement)[0] for requirement in project["dependencies"]}
     used = {name.partition(".")[0] for path in SOURCE.rglob("*.py") for name in imports(path)}
+    declared.add("pytest")  # Only pytest imports the plugin.
     declared.remove("flatbuffers")  # jax.export needs it to serialize, and does not require it.
     assert used - {"", "numpy", *sys.stdlib_module_names} == declared

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from compilefarm._coordinator.scheduler import WORKERS_PER_GPU, Needs, Scheduler
+from compilefarm._coordinator.scheduler import WORKERS_PER_GPU, Needs, Scheduler, Urgency
 from compilefarm._workers import resources
 
 PLENTY = 1 << 50
@@ -21,7 +21,9 @@ def drain(scheduler, now=0, memory=PLENTY, workers=99):
 
 
 def test_untimed_jobs_then_the_longest_and_a_waited_for_job_before_all():
-    scheduler = filled(a=Needs(1), b=Needs(5), c=Needs(), d=Needs(), e=Needs(0.1), f=Needs(9), g=Needs(is_guess=True))
+    scheduler = filled(
+        a=Needs(1), b=Needs(5), c=Needs(), d=Needs(), e=Needs(0.1), f=Needs(9), g=Needs(urgency=Urgency.GUESS)
+    )
     scheduler.promote("e")
     scheduler.remove("f")
     assert drain(scheduler) == "ecdbag"
@@ -52,6 +54,20 @@ def test_a_postponed_job_comes_back_in_time():
     assert (drain(scheduler, now=4), len(scheduler), drain(scheduler, now=5)) == ("", 1, "a")
 
 
+def test_work_ahead_goes_in_order_after_what_is_wanted():
+    ahead = {name: Needs(seconds, urgency=Urgency.AHEAD) for name, seconds in zip("abc", (1, 9, 5), strict=True)}
+    assert drain(filled(g=Needs(urgency=Urgency.GUESS), **ahead, w=Needs(0.1))) == "wabcg"
+
+
+def test_a_wanted_job_that_was_postponed_is_tried_again_as_soon_as_another_ends():
+    scheduler = filled(a=Needs(urgency=Urgency.AHEAD), b=Needs(urgency=Urgency.AHEAD))
+    assert scheduler.take(0, PLENTY, 2) == "a"
+    scheduler.add("w", Needs())
+    scheduler.postpone(scheduler.take(0, PLENTY, 2), until=5)
+    scheduler.finish("a")
+    assert drain(scheduler) == "wb"
+
+
 def test_a_busy_gpu_holds_back_only_its_own_jobs():
     first, second = Needs(gpus=frozenset([0])), Needs(gpus=frozenset([1]))
     scheduler = filled(a=first, b=first, c=first, d=second, e=Needs(gpus=frozenset([0, 1])), f=Needs())
@@ -61,7 +77,7 @@ def test_a_busy_gpu_holds_back_only_its_own_jobs():
 
 
 def test_guesses_leave_a_worker_free():
-    assert drain(filled(**dict.fromkeys("abcd", Needs(is_guess=True))), workers=3) == "ab"
+    assert drain(filled(**dict.fromkeys("abcd", Needs(urgency=Urgency.GUESS))), workers=3) == "ab"
 
 
 def test_100_000_jobs_on_64_workers_end_near_the_lower_bound():

@@ -1,4 +1,7 @@
-"""Compile JAX functions in parallel workers, and load them next time without tracing."""
+"""Compile JAX functions in parallel workers, and load them next time without tracing.
+
+PYTEST_DONT_REWRITE, or pytest warns whenever this is imported before it, as it is under `compilefarm run`.
+"""
 
 import importlib as _importlib
 import typing as _typing
@@ -7,6 +10,7 @@ from . import _process as _process
 
 if _typing.TYPE_CHECKING:
     from ._api.bundle import load, save
+    from ._api.enable import enable
     from ._api.farm import Farm, compile_all
     from ._api.function import Function
     from ._api.jit import jit
@@ -15,7 +19,19 @@ if _typing.TYPE_CHECKING:
     from ._coordinator.job import Report
     from ._errors import CompileError
 
-__all__ = ["CompileError", "Farm", "Function", "Report", "Spec", "compile_all", "jit", "load", "no_compile", "save"]
+__all__ = [
+    "CompileError",
+    "Farm",
+    "Function",
+    "Report",
+    "Spec",
+    "compile_all",
+    "enable",
+    "jit",
+    "load",
+    "no_compile",
+    "save",
+]
 
 # Names load on first use, so that importing the package imports no JAX.
 _HOMES = {
@@ -25,6 +41,7 @@ _HOMES = {
     "Report": "._coordinator.job",
     "Spec": "._api.spec",
     "compile_all": "._api.farm",
+    "enable": "._api.enable",
     "jit": "._api.jit",
     "load": "._api.bundle",
     "no_compile": "._api.surprises",

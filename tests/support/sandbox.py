@@ -61,6 +61,13 @@ class Sandbox:
     def run(self, *arguments, status=0, **options):
         return finished(self.start(*arguments, **options), status)
 
+    def take(self, log):
+        """The process ids signed in a log since it was last taken."""
+        path = self.home / log
+        ids = [int(line) for line in path.read_text().split()] if path.exists() else []
+        path.unlink(missing_ok=True)
+        return ids
+
     def entries(self, kind="*"):
         return sorted(self.cache.glob(f"v1/{kind}/??/*"))
 

@@ -20,7 +20,7 @@ from .._errors import CompileError, Detour, summary
 from .._jax import context, portable, private, program
 from .._jax.context import Context
 from .._jax.signature import Leaf, Signature, Static, parameter_names
-from .._keys import key
+from .._keys.target import target
 from .._shipping import pickler
 from .._workers import resources
 from . import archive, surprises
@@ -51,7 +51,7 @@ def save(functions: Mapping[str, Function[..., Any]], path: str | os.PathLike[st
                 failures[name] = error
         if failures:
             raise CompileError(failures)
-    archive.write(os.fspath(path), {"target": key.target(), "functions": manifest}, members)
+    archive.write(os.fspath(path), {"target": target(), "functions": manifest}, members)
 
 
 def _require_known_jax(subject: str) -> None:
@@ -65,7 +65,7 @@ def _describe(function: Function[..., Any], folder: str, _: None, members: dict[
         raise next(iter(failures.values()))
     if function._plain is not function._jitted:
         raise ValueError("a filter_jit function keeps its source among its static values. Wrap it in jax.jit.")
-    jobs = list(function._jobs.values())
+    jobs = function._all_jobs()
     if not jobs:
         raise ValueError("it has no signature yet. Call it once, or get it from compile_all.")
     if len({job.signature for job in jobs}) < len(jobs) and all(job.signature for job in jobs):
@@ -212,7 +212,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Function[..., Any]]:
     cached.load_all(
         (job, members[f"{entry['files']}.wiring"], executable, entry["program"], [], (), variant.out_tree)
         for _, job, entry, variant in jobs
-        if manifest["target"] == key.target() and entry["placement"] == here
+        if manifest["target"] == target() and entry["placement"] == here
         if programs.fits(executable := Entry.decode(members[f"{entry['files']}.executable"]))
     )
     for x64 in False, True:

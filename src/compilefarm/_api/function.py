@@ -8,15 +8,15 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
 from .. import _process
-from .._cache.store import Store
 from .._coordinator.batch import Batch
 from .._coordinator.job import Job, Report
+from .._coordinator.scheduler import Urgency
 from .._errors import CompileError, Detour
 from .._jax import context, dispatch, objects
 from .._jax.executable import Executable
@@ -29,6 +29,7 @@ _P = ParamSpec("_P")
 _Q = ParamSpec("_Q")
 _R = TypeVar("_R", covariant=True)
 
+__tracebackhide__ = True  # For pytest.
 _Index = tuple[Signature, context.CallContext]
 
 
@@ -67,6 +68,7 @@ class Function(Generic[_P, _R]):
     _origin: Origin
     _is_precompiled: bool
     _has_missed: bool
+    _postponed_request: Callable[[], None] | None = None  # Made at the first use, to see the state at that time.
 
     def __init__(self) -> None:
         raise TypeError("Function is not made directly. Use compilefarm.compile_all or compilefarm.jit.")
@@ -85,7 +87,7 @@ class Function(Generic[_P, _R]):
         self._jobs: dict[Any, Job] = {}  # By index; a job without a signature is its own key.
         self._on_one_device: dict[_Index, Job] = {}
         self._batches: dict[Job, Batch] = {}
-        self._turns: dict[_Index, threading.RLock] = {}
+        self._turns: dict[_Index | None, threading.RLock] = {}
         dispatcher = dispatch.dispatcher(self._jitted, self._choose)
         object.__setattr__(self, "__call__", filters.around(self._plain, dispatcher))
 
@@ -115,10 +117,23 @@ class Function(Generic[_P, _R]):
         if any(leaf.sharding is not None for leaf in signature.leaves):
             self._on_one_device.setdefault((signature.loosened(), call_context), job)
 
+    def _begin(self) -> None:
+        if self._postponed_request:
+            with self._turns.setdefault(None, threading.RLock()):
+                request: Callable[[], None] | None = self._postponed_request  # Another thread may have made it.
+                if request is not None:
+                    request()
+                    self._postponed_request = None
+
+    def _all_jobs(self) -> list[Job]:
+        self._begin()
+        return list(self._jobs.values())
+
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, list[Any]] | None:
         _process.refuse_if_forked(self._name)
         if context.why_only_jit():
             return None
+        self._begin()
         try:
             signature, arrays = Signature.of(self._jitted, args, kwargs)
         except Detour:
@@ -150,8 +165,8 @@ class Function(Generic[_P, _R]):
             self._has_missed = True
             message = f"{self._name} was not built for this call, and is compiled for it now: {difference()}."
             warnings.warn(f"{message} Add the call to its specs. This is said once.", stacklevel=_callers_level())
-        job, origin = Job(self._name, self._jitted, index[0], len(self._jobs)), self._origin
-        batch = Batch([job], origin.store(), origin.coordinator(), origin.options(forbid=forbid))
+        job = Job(self._name, self._jitted, index[0], len(self._jobs))
+        batch = self._origin.batch([job], forbid=forbid)
         batch.run(meanwhile=lambda: self._learn(job, batch))
         if job.error is not None:
             raise CompileError({self._key: job.error}) if forbid or job.is_workers_fault else job.error
@@ -170,8 +185,7 @@ class Function(Generic[_P, _R]):
                 known = {job.signature, *(other.signature for other in list(self._jobs.values()))}
                 others = [other for other in guesses.recall(batch.store, self._jitted) if other not in known]
                 jobs = [Job(self._name, self._jitted, other, n) for n, other in enumerate(others, job.number + 1)]
-                options = self._origin.options(background=True, is_guess=True, loads=False)
-                Batch(jobs, Store(batch.store.folder), batch.coordinator, options).start()
+                self._origin.batch(jobs, background=True, urgency=Urgency.GUESS, loads=False).start()
             guesses.note(batch.store, self._jitted, job.signature)
 
     def _wait_for(self, jobs: Sequence[Job], block: bool = True) -> bool:
@@ -183,8 +197,8 @@ class Function(Generic[_P, _R]):
         return True
 
     def _failures(self) -> dict[Hashable, BaseException]:
-        self._wait_for(list(self._jobs.values()))
-        errors = [job.error for job in list(self._jobs.values()) if job.error is not None]
+        self._wait_for(self._all_jobs())
+        errors = [job.error for job in self._all_jobs() if job.error is not None]
         return {self._key: errors[0]} if errors else {}
 
     def _finished_jobs(self) -> dict[_Index, Job]:
@@ -195,7 +209,7 @@ class Function(Generic[_P, _R]):
     def ready(self) -> bool:
         """Whether every job has ended, so that neither a call nor `wait` would wait."""
         _process.refuse_if_forked(self._name)
-        return self._wait_for(list(self._jobs.values()), block=False)
+        return self._wait_for(self._all_jobs(), block=False)
 
     def wait(self) -> Self:
         """Wait for every job of this function. Raises `CompileError` if one failed."""
@@ -207,7 +221,7 @@ class Function(Generic[_P, _R]):
     @property
     def reports(self) -> list[Report]:
         """One for each job, in the order they were asked for."""
-        return [Report(job) for job in list(self._jobs.values())]
+        return [Report(job) for job in self._all_jobs()]
 
     def lower(self, *args: _P.args, **kwargs: _P.kwargs) -> jax.stages.Lowered:
         lowered: jax.stages.Lowered = self._plain.lower(*args, **kwargs)

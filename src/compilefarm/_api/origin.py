@@ -1,12 +1,15 @@
 """How a function was asked for. A signature that it meets later is compiled the same way."""
 
+import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .._cache.store import CacheOption, Store, resolve_folder
 from .._coordinator import coordinator
-from .._coordinator.batch import Options
+from .._coordinator.batch import Batch, Options
 from .._coordinator.coordinator import Coordinator
+from .._coordinator.job import Job
 from .._workers import resources
 
 
@@ -28,9 +31,17 @@ class Origin:
         check_choice("retrace", self.retrace, ("auto", "always", "verify"))
         if self.salt is not None and not isinstance(self.salt, str):
             raise TypeError(f"salt: {self.salt!r} is not a string. Give str(value), or None.")
+        if self.timeout is not None:
+            if isinstance(self.timeout, bool) or not isinstance(self.timeout, numbers.Real):
+                raise TypeError(f"timeout: {self.timeout!r} is not a number. Give seconds, or None for no limit.")
+            if not float(self.timeout) > 0:
+                raise ValueError(f"timeout: {self.timeout!r} is not positive. Give seconds, or None for no limit.")
 
     def options(self, **more: Any) -> Options:
-        return Options(self.timeout, self.retrace, self.salt, **more)
+        return Options(self.timeout and float(self.timeout), self.retrace, self.salt, **more)
+
+    def batch(self, jobs: Sequence[Job], **more: Any) -> Batch:
+        return Batch(jobs, self.store(), self.coordinator(), self.options(**more))
 
     def store(self) -> Store:
         return Store(resolve_folder(self.cache))

@@ -16,10 +16,10 @@ from .._coordinator import cached
 from .._coordinator.job import Job
 from .._errors import Detour, summary
 from .._jax import private
-from .._keys import key
 from .._keys.bindings import Bindings
 from .._keys.fingerprint import Fingerprint, fingerprint
 from .._keys.graph import Graph
+from .._keys.target import target
 from .._shipping import pickler
 from .._shipping.arrival import Adopt, Arrival
 from .function import Function
@@ -48,7 +48,7 @@ def reduce(function: Function[..., Any]) -> tuple[Any, ...]:
     with contextlib.suppress(Exception):  # Executables are only a saving.
         indices = [(signature, list(call_context)) for signature, call_context in jobs]
         warm, found = _pack((function._plain, indices), buffers)
-        attempts.insert(0, warm | {"target": key.target(), "jobs": [_pack_job(job, found) for job in jobs.values()]})
+        attempts.insert(0, warm | {"target": target(), "jobs": [_pack_job(job, found) for job in jobs.values()]})
     origin = function._origin
     cache = None if origin.cache == resolve_folder(None) else origin.cache
     state = {
@@ -112,7 +112,7 @@ def _arrive(name: str, attempts: list[dict[str, Any]]) -> tuple[Any, list[Any]]:
     """
     failure: Exception | None = None
     for attempt in attempts:
-        if attempt.get("target", key.target()) != key.target():
+        if attempt.get("target", target()) != target():
             continue
         for adopt in Adopt.EVERYTHING, Adopt.CLASSES:
             try:

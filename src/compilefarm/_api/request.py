@@ -1,6 +1,5 @@
 """One call of `compile_all`, from its arguments to its functions."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,7 +31,7 @@ def compile_all(
 ) -> Any:
     _process.refuse_if_forked("compile_all")
     check_choice("errors", errors, ("raise", "defer"))
-    origin = Origin(cache or False, retrace, salt, _checked_timeout(timeout), coordinator.workers, coordinator)
+    origin = Origin(cache or False, retrace, salt, timeout, coordinator.workers, coordinator)
     requests, shape = spec.read(functions, specs)
     store = Store(cache)
     with collector_paused():
@@ -79,13 +78,3 @@ def _name(functions: Any, request: spec.Request) -> str:
     if isinstance(functions, Mapping) or callable(functions):
         return str(request.key)
     return f"{spec.name_of(request.function)} (function {request.key})"
-
-
-def _checked_timeout(timeout: Any) -> float | None:
-    if timeout is None:
-        return None
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout: {timeout!r} is not a number. Give seconds, or None for no limit.")
-    if not float(timeout) > 0:
-        raise ValueError(f"timeout: {timeout!r} is not positive. Give seconds, or None for no limit.")
-    return float(timeout)

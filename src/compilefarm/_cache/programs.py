@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .._jax import executable
-from .._jax.program import Program
-from .._keys.key import program_key, target
+from .._jax.compiling import Program
+from .._keys.target import program_key, target
 from .entry import Entry
 from .store import Store
 
@@ -42,8 +42,8 @@ class Supplier:
     def __init__(self, store: Store, name: str, before_compiling: Callable[[], None] = lambda: None) -> None:
         self._store, self._name, self._before_compiling = store, name, before_compiling
 
-    def __call__(self, program: Program) -> Any:
-        self.key = program_key(program.parts())
+    def __call__(self, program: Program, key: str = "") -> Any:
+        self.key = key or program_key(program.parts())
         if loaded := self._load(program):
             return loaded
         self._before_compiling()

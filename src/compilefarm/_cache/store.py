@@ -36,9 +36,12 @@ def _default_folder() -> str:
 class Store:
     """With no folder, it holds nothing. What went wrong gathers in `complaints`, for the caller to warn of."""
 
+    WRITES_PER_TRIM = 64
+
     def __init__(self, folder: str | None) -> None:
         self.folder = folder
         self.complaints: dict[str, None] = {}
+        self._told: set[str] = set()
         self.cap = parse_size(
             os.environ.get("COMPILEFARM_CACHE_SIZE", "").strip() or _DEFAULT_CAP, "COMPILEFARM_CACHE_SIZE"
         )
@@ -53,6 +56,11 @@ class Store:
             except OSError as error:
                 self._give_up(f"cannot be opened ({error.strerror}). Set COMPILEFARM_CACHE to a folder of yours.")
                 break
+
+    def new_complaints(self) -> list[str]:
+        new = [complaint for complaint in list(self.complaints) if complaint not in self._told]
+        self._told.update(new)
+        return new
 
     def _give_up(self, complaint: str) -> None:
         self.root = None

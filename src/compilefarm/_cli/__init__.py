@@ -51,6 +51,13 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--report", metavar="FILE.html", help="write a page with a timeline and a table of jobs")
     build.add_argument("--json", action="store_true", help="print each job's route, reason, seconds and error")
     commands.add_parser("explain", parents=[jobs], help="say why each job would miss, and what makes it slow")
+    commands.add_parser(
+        "run",
+        parents=[cache],
+        help="run a program with its compiles cached",
+        usage="compilefarm run [--cache FOLDER] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        description="Run a program as python would, with every compile cached, and sum them up on stderr.",
+    )
 
     upkeep = commands.add_parser("cache", parents=[cache], help="look after the cache")
     actions = upkeep.add_subparsers(dest="action", required=True, metavar="ACTION")
@@ -64,11 +71,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Our arguments, and the command line of the program to run, which argparse would not leave as it is."""
+    for index, argument in enumerate(arguments[1:], 1) if arguments[:1] == ["run"] else ():
+        is_folder = len(arguments[index - 1]) > 2 and "--cache".startswith(arguments[index - 1])
+        if argument in ("-", "--") or argument.startswith("-m") or not (argument.startswith("-") or is_folder):
+            return arguments[:index], arguments[index:]
+    return arguments, []
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    options = _parser().parse_args(arguments, argparse.Namespace(cache=None))
+    ours, program = _split(list(sys.argv[1:] if arguments is None else arguments))
+    options = _parser().parse_args(ours, argparse.Namespace(cache=None, program=program))
     try:
         status: int = importlib.import_module(f".{options.command}", __name__).run(options)
         sys.stdout.flush()

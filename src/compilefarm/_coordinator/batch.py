@@ -19,8 +19,7 @@ from .._keys.key import Observer
 from . import cached, coordinator, history, local
 from .coordinator import Coordinator
 from .job import UNSETTLED, Job
-
-_WRITES_PER_TRIM = 64
+from .scheduler import Urgency
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,7 @@ class Options:
     background: bool = False
     # False only fills the cache, and keeps no executable in this process.
     loads: bool = True
-    # Guesses go last and say nothing.
-    is_guess: bool = False
+    urgency: Urgency = Urgency.WANTED
     # If set, compiling is forbidden, and this gives the error for a job that would have to.
     forbid: Callable[[Job], Exception] | None = None
 
@@ -148,7 +146,7 @@ class Batch:
     def go_local(self, job: Job, reason: str, error: BaseException | None = None) -> None:
         """Queue a job to be traced here. `error` is what it raised in a worker, if that is why."""
         job.reason = reason
-        if self.options.is_guess:
+        if self.options.urgency:
             return self.finish(job, Detour(reason))
         with self._changed:
             job.stage, job.route = "local", "local"
@@ -162,7 +160,7 @@ class Batch:
             self._unfinished -= 1
             self._writes += job.route != "cached"
             # Trim before the last job is seen to be done, so that the cap holds when the caller goes on.
-            if self._writes and (not self._unfinished or self._writes >= _WRITES_PER_TRIM):
+            if self._writes and (not self._unfinished or self._writes >= Store.WRITES_PER_TRIM):
                 self._writes = 0
                 self.store.trim()
             job.error, job.stage = error, "done"
@@ -236,8 +234,7 @@ class Batch:
         self.warnings.append(functools.partial(warnings.warn, message, stacklevel=1))
 
     def _warn(self) -> None:
-        with contextlib.suppress(KeyError):
-            while True:
-                self.warn(self.store.complaints.popitem()[0])
-        while self.warnings and not self.options.is_guess:
+        for complaint in self.store.new_complaints():
+            self.warn(complaint)
+        while self.warnings and not self.options.urgency:
             self.warnings.pop(0)()

@@ -7,7 +7,7 @@ from .._cache.programs import Supplier
 from .._errors import Detour, summary
 from .._jax import context, program
 from .._jax.executable import Executable, Wiring
-from .._keys import dependencies, key
+from .._keys import dependencies, target
 from .._keys.fingerprint import fingerprint
 from .._keys.graph import Graph
 from .._keys.key import Observer
@@ -127,7 +127,7 @@ def trace_for_verifying(batch: "Batch") -> None:
 
 def is_same_program(lowered: program.Lowered, program_key: str, wiring: Wiring) -> bool:
     same_constants = _essence(lowered.essence()) == _essence(wiring.essence())
-    return same_constants and key.program_key(lowered.program().parts()) == program_key
+    return same_constants and target.program_key(lowered.program().parts()) == program_key
 
 
 def verify(batch: "Batch", job: Job, program_key: str, wiring: Wiring) -> Exception | None:

@@ -58,7 +58,7 @@ def prepare(batch: "Batch", observer: Observer, jobs: Sequence[Job]) -> "dict[Jo
 
 def _pack(batch: "Batch", outfitter: Outfitter, jobs: list[Job], errands: "dict[Job, Errand]") -> None:
     for job, (task, gpus) in zip(jobs, outfitter.tasks(jobs, batch.options.timeout), strict=True):
-        needs, parts = Needs(memory=resources.WORKER_MEMORY, gpus=gpus, is_guess=batch.options.is_guess), {}
+        needs, parts = Needs(memory=resources.WORKER_MEMORY, gpus=gpus, urgency=batch.options.urgency), {}
         if batch.store.root is None:
             job.reason = "there is no cache"
         else:
@@ -117,7 +117,7 @@ class Errand:
         self._began = self._began or time.perf_counter()
         if stage != self._job.stage:
             self._batch.advance(self._job, stage)
-        if time.perf_counter() - self._began > _UNUSUALLY_LONG and not (self._has_hinted or self.needs.is_guess):
+        if time.perf_counter() - self._began > _UNUSUALLY_LONG and not (self._has_hinted or self.needs.urgency):
             self._has_hinted = True
             message = f"{self._job.label}: still {_DOING[stage]} after {_UNUSUALLY_LONG:g} s. {_HINT}"
             logging.getLogger("compilefarm").warning("%s", printable(message))

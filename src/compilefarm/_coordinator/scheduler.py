@@ -1,5 +1,6 @@
 """Which job goes next. Plain code: it knows no processes, threads or clock."""
 
+import enum
 import heapq
 import itertools
 import math
@@ -13,19 +14,27 @@ _Job = TypeVar("_Job")
 WORKERS_PER_GPU = 2
 
 
+class Urgency(enum.IntEnum):
+    WANTED = 0
+    # The others only fill the cache. They go in the order asked, are never traced here, and say nothing.
+    AHEAD = 1
+    GUESS = 2
+
+
 class Needs(NamedTuple):
     seconds: float = math.inf  # A job that has never been timed may be the longest.
     memory: int = 0
     gpus: frozenset[int] = frozenset()
     alone: bool = False
-    is_guess: bool = False
+    urgency: Urgency = Urgency.WANTED
 
 
-_Ticket = tuple[int, bool, float, int]
+_Ticket = tuple[int, float, int]
+_RETRY, _AWAITED = -2, -1
 
 
 class Scheduler(Generic[_Job]):
-    """Jobs that someone waits for go first, then the longest, then in the order asked. Guesses go last."""
+    """Jobs that someone waits for go first, then the longest, then in the order asked. Work ahead goes last."""
 
     def __init__(self) -> None:
         # A lane holds jobs that are held back for the same reasons, so only its head need be looked at.
@@ -42,15 +51,15 @@ class Scheduler(Generic[_Job]):
         return len(self._queued) + len(self._postponed)
 
     def add(self, job: _Job, needs: Needs) -> None:
-        self._enqueue(job, (0, needs.is_guess, -needs.seconds, next(self._serial)), needs)
+        self._enqueue(job, (needs.urgency, 0 if needs.urgency else -needs.seconds, next(self._serial)), needs)
 
     def _enqueue(self, job: _Job, ticket: _Ticket, needs: Needs) -> None:
         self._queued[job] = ticket, needs
-        heapq.heappush(self._lanes[needs.gpus, needs.is_guess], (ticket, job))
+        heapq.heappush(self._lanes[needs.gpus, needs.urgency], (ticket, job))
 
     def promote(self, job: _Job) -> None:
         if job in self._queued:
-            self._enqueue(job, (-1, False, 0, next(self._serial)), self._queued[job][1])
+            self._enqueue(job, (_AWAITED, 0, next(self._serial)), self._queued[job][1])
 
     def remove(self, job: _Job) -> None:
         self._queued.pop(job, None)
@@ -60,7 +69,7 @@ class Scheduler(Generic[_Job]):
         """The next job, or None if none may start yet. With nothing running, one always may."""
         for job in [job for job, (until, _, _) in self._postponed.items() if until <= now]:
             _, ticket, needs = self._postponed.pop(job)
-            self._enqueue(job, (*ticket[:3], next(self._serial)), needs)
+            self._enqueue(job, (*ticket[:2], next(self._serial)), needs)
         heads = [
             head for lane in self._lanes.values() if (head := self._head(lane)) and self._has_room(head[1], workers)
         ]
@@ -84,26 +93,32 @@ class Scheduler(Generic[_Job]):
     def _has_room(self, job: _Job, workers: int) -> bool:
         needs = self._queued[job][1]
         # Guesses leave a worker free for a job that someone really asks for.
-        if needs.is_guess and self._guesses >= max(workers - 1, 1):
+        if needs.urgency is Urgency.GUESS and self._guesses >= max(workers - 1, 1):
             return False
         return all(self._gpus[gpu] < WORKERS_PER_GPU for gpu in needs.gpus)
 
     def _account(self, needs: Needs, sign: int) -> None:
         self._reserved += sign * needs.memory
-        self._guesses += sign * needs.is_guess
+        self._guesses += sign * (needs.urgency is Urgency.GUESS)
         self._alone += sign * needs.alone
         self._gpus.update(dict.fromkeys(needs.gpus, sign))
 
-    def finish(self, job: _Job) -> tuple[_Ticket, Needs]:
+    def finish(self, job: _Job) -> None:
+        self._release(job)
+        # This may be the very job that a wanted one was postponed for.
+        for other in [other for other, (_, ticket, _) in self._postponed.items() if ticket[0] <= Urgency.WANTED]:
+            self._enqueue(other, *self._postponed.pop(other)[1:])
+
+    def _release(self, job: _Job) -> tuple[_Ticket, Needs]:
         ticket, needs = self._running.pop(job)
         self._account(needs, -1)
         return ticket, needs
 
     def postpone(self, job: _Job, until: float) -> None:
         """Put a running job back, not to be taken before `until`."""
-        self._postponed[job] = (until, *self.finish(job))
+        self._postponed[job] = (until, *self._release(job))
 
     def retry_alone(self, job: _Job) -> None:
         """Put a running job back at the front, to run with nothing beside it."""
-        _, needs = self.finish(job)
-        self._enqueue(job, (-2, False, 0, next(self._serial)), needs._replace(alone=True))
+        _, needs = self._release(job)
+        self._enqueue(job, (_RETRY, 0, next(self._serial)), needs._replace(alone=True))

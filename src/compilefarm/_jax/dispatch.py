@@ -6,6 +6,8 @@ from typing import Any
 from . import private
 from .executable import Executable
 
+__tracebackhide__ = True  # For pytest.
+
 # Gives the executable for a call and the call's arrays, or None to leave the call to `jax.jit`.
 Chooser = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Executable, list[Any]] | None]
 

@@ -46,6 +46,7 @@ _NEEDED = {
     "DeviceMismatch": "jax._src.stages:DeviceAssignmentMismatchError",
     "compiler": "jax._src.compiler",
     "compile_or_get_cached": "jax._src.compiler:compile_or_get_cached",
+    "CompileOnlyClient": "jaxlib._jax:CompileOnlyPyClient",
     "backend_compile": "jax._src.compiler:backend_compile_and_load",
     "forget_compilations": "jax._src.interpreters.pxla:_cached_compilation.cache_clear",
     # Program keys and the target.

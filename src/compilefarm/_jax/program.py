@@ -1,101 +1,15 @@
-"""Tracing and lowering, and compiling with a say in where the executable comes from."""
+"""Tracing and lowering a job."""
 
-import contextlib
-import io
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._digest import Hasher, digest
 from .._errors import Detour
 from . import private
-from .executable import Wiring, deserialize, essence
+from .compiling import Program, Provider, providing
+from .executable import Wiring, essence
 from .signature import Signature
-
-
-@dataclass(frozen=True)
-class Program:
-    """What JAX is about to hand to XLA."""
-
-    backend: Any
-    module: Any
-    options: Any
-    callbacks: Sequence[Any]
-    devices: Any
-
-    def parts(self) -> dict[str, str]:
-        """What decides the executable, the target aside. Names, source locations and device numbers do not."""
-        with self.module.context:
-            bare = self.module.operation.clone(ip=False).operation
-            bare.attributes["sym_name"] = private.ir.StringAttr.get("program")
-            private.PassManager.parse("builtin.module(strip-debuginfo)").run(bare)
-            bytecode = io.BytesIO()
-            bare.write_bytecode(file=bytecode)
-        return {
-            "module": digest(bytecode.getbuffer()),
-            "options": digest_options(self.options),
-            "devices": ", ".join([self.backend.platform, *(device.device_kind for device in self.devices)]),
-        }
-
-    def custom_calls(self) -> list[str]:
-        targets = set()
-
-        def visit(operation: Any) -> Any:
-            if operation.name == "stablehlo.custom_call":
-                targets.add(operation.attributes["call_target_name"].value)
-            return private.ir.WalkResult.ADVANCE
-
-        self.module.operation.walk(visit)
-        return sorted(targets)
-
-    def compile(self) -> Any:
-        return private.backend_compile(self.backend, self.module, self.devices, self.options, self.callbacks)
-
-    def serialize(self, loaded: Any) -> bytes:
-        data: bytes = self.backend.serialize_executable(loaded)
-        return data
-
-    def load(self, data: bytes) -> Any:
-        return deserialize(data, self.devices, self.options, self.callbacks)
-
-
-def digest_options(options: Any) -> str:
-    hasher = Hasher()
-    private.hash_options(hasher, options, strip_device_assignment=True)
-    return hasher.hexdigest()
-
-
-Provider = Callable[[Program], Any]
-_thread = threading.local()
-
-
-def _intercept(backend: Any, module: Any, grid: Any, options: Any, callbacks: Any, devices: Any, *rest: Any) -> Any:
-    provider = getattr(_thread, "provider", None)
-    if provider is None:
-        return _stock_compile(backend, module, grid, options, callbacks, devices, *rest)
-    return provider(Program(backend, module, options, callbacks, devices))
-
-
-_stock_compile: Any = None
-_installing = threading.Lock()
-
-
-@contextlib.contextmanager
-def _providing(provider: Provider) -> Iterator[None]:
-    global _stock_compile
-    with _installing:
-        if _stock_compile is None:
-            _stock_compile = private.compiler.compile_or_get_cached
-            private.compiler.compile_or_get_cached = _intercept
-    _thread.provider = provider
-    try:
-        yield
-    finally:
-        _thread.provider = None
 
 
 class _Seen(Exception):
@@ -139,7 +53,7 @@ class Lowered:
             seen.append(program)
             return provider(program)
 
-        with _providing(provide):
+        with providing(provide):
             # Passing options, even none, keeps JAX from answering with what it compiled for this lowering before.
             unloaded = self._computation.compile({})._unloaded_executable
             if not seen:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._digest import digest
 from . import private
-from .program import digest_options
+from .compiling import digest_options
 
 # The other flags describe the kernel, the hypervisor or a mitigation, and no compiler looks at them.
 _INSTRUCTION_SETS = (

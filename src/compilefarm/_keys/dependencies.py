@@ -99,6 +99,10 @@ def observe(dependency: str) -> str:
     return UNREADABLE if found is UNREADABLE else digest(repr(found))
 
 
+def hold(dependencies: Dependencies) -> bool:
+    return all(observe(dependency) == recorded for dependency, recorded in dependencies.items())
+
+
 def memos(objects: list[Any]) -> Dependencies:
     """What the `lru_cache`s among a job's objects hold.
 
@@ -146,18 +150,26 @@ class Checker:
 
     def __init__(self) -> None:
         self._observe = functools.cache(observe)
-        self._surroundings = surroundings()
+        self._environment, self._argv, self._folder = dict(os.environ), list(sys.argv), observe("cwd:")
 
     def broken(self, dependencies: Dependencies, objects: list[Any]) -> str | None:
         """The first dependency that no longer holds, in words."""
-        if dependencies and surroundings() != self._surroundings:
-            return _LABELS["environment"]  # It is no longer the one in which the jobs were requested.
         held = memos(objects) if any(name.startswith("memo:") for name in dependencies) else {}
         for dependency, recorded in dependencies.items():
             kind, _, name = dependency.partition(":")
             if kind == "memo":
                 if held.get(dependency, recorded) != recorded:
                     return _LABELS[kind].format(name.rpartition(" ")[2])
-            elif kind not in _OBSERVERS or self._observe(dependency) != recorded:
+            elif kind not in _OBSERVERS or self._has_moved(kind, name) or self._observe(dependency) != recorded:
                 return _LABELS.get(kind, dependency).format(name)
         return None
+
+    def _has_moved(self, kind: str, name: str) -> bool:
+        """Whether what a dependency is relative to has changed since the jobs were requested."""
+        if kind == "variable":
+            return self._environment.get(name) != os.environ.get(name)
+        if kind == "environment":
+            return self._environment != dict(os.environ)
+        if kind == "argv":
+            return self._argv != sys.argv
+        return self._folder != observe("cwd:")

@@ -1,52 +1,22 @@
 """The function key: a job's fingerprint, its context and the target, found without tracing."""
 
 import functools
-import os
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from .._digest import digest, digest_parts
-from .._errors import Detour
 from .._jax import context as jax_context
-from .._jax import target as jax_target
 from .._jax.context import Context
 from .._jax.signature import Signature
 from . import libraries, packages
 from .bindings import Bindings
 from .fingerprint import Fingerprint, fingerprint
 from .graph import Graph
-
-# Raise this when a change could make an old key stand for something else.
-_KEY_VERSION = "1"
+from .target import KEY_VERSION, target
 
 _last_context: tuple[Context | None, dict[str, str]] = None, {}
-
-
-@functools.cache
-def _target(backend: Any) -> dict[str, str]:
-    # Two builds of jaxlib or of a device plugin may share a version number.
-    try:
-        builds = [packages.identity(top) for top in ("jax", *_plugins()) if packages.is_installed(top)]
-    except Detour:  # Part of JAX is an editable install, so nothing built now can be vouched for later.
-        builds = [os.urandom(16).hex()]
-    return jax_target.target() | {"the build of JAX or its plugins": digest(" ".join(builds))}
-
-
-def _plugins() -> list[str]:
-
-    tops = {name for name in sys.modules.copy() if "." not in name}
-    return sorted(top for top in tops if top.startswith(("jax_plugins", "jax_cuda", "jax_rocm", "libtpu")))
-
-
-def target() -> dict[str, str]:
-    return _target(jax.local_devices()[0].client)
-
-
-def program_key(parts: dict[str, str]) -> str:
-    return digest_parts(parts | target() | {"version": _KEY_VERSION})
 
 
 @dataclass(frozen=True)
@@ -111,7 +81,7 @@ class Observer:
 def surroundings(salt: str | None) -> dict[str, str]:
     """The parts of a function key that no worker has to match."""
     devices = f"{jax.device_count()} in {jax.process_count()} process(es)"
-    return target() | {"the number of devices": devices, "the salt": digest(repr(salt)), "version": _KEY_VERSION}
+    return target() | {"the number of devices": devices, "the salt": digest(repr(salt)), "version": KEY_VERSION}
 
 
 def function_key(snapshot: Snapshot, around: dict[str, str]) -> str:

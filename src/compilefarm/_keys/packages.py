@@ -195,7 +195,12 @@ def is_users_function(value: Any) -> bool:
 
 def lookup(module: str, path: str) -> Any:
     """Stored pickles name this function."""
-    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    found = importlib.import_module(module)
+    # JAX still uses some classes whose public names it has deprecated. The user has no part in that, so no warning.
+    deprecated = getattr(found, "__dict__", {}).get("_deprecations") if module.startswith("jax.") else None
+    if deprecated and deprecated.get(path, (None, None))[1] is not None:
+        return deprecated[path][1]
+    return functools.reduce(getattr, path.split("."), found)
 
 
 def installed_name(value: Any) -> Name | None:

@@ -19,10 +19,11 @@ from .._cache.store import Store
 from .._errors import Detour, summary
 from .._jax import census, context, devices, program
 from .._jax.context import Context
-from .._keys import dependencies, key, libraries, packages
+from .._keys import dependencies, libraries, packages
 from .._keys.key import Observer, Snapshot
 from .._keys.parts import differences
 from .._keys.recorder import Recorder
+from .._keys.target import target
 from .._shipping import pickler
 from .._shipping.arrival import Arrival
 from .messages import Built, Counted, Outdated, Parcel, Raised, Refused, Setting, Startup, Task
@@ -62,7 +63,7 @@ class Builder:
         try:
             if task.setting is not self._setting:
                 self._enter(task.setting)
-            if dependencies.Checker().broken(self._recorder.by_installed_code, []):
+            if not dependencies.hold(self._recorder.by_installed_code):
                 return Outdated()
             with self._context.applied(), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("default")
@@ -87,7 +88,7 @@ class Builder:
         sys.setrecursionlimit(setting.recursion_limit)
         sys.path_importer_cache.clear()
         self._drop_users_modules()
-        if difference := differences(setting.target, key.target()):
+        if difference := differences(setting.target, target()):
             raise Detour(f"a worker's target is not this process's: {difference} since the backend started here")
         self._context: Context = pickler.loads(setting.context)
         self._context.install()

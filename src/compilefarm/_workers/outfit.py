@@ -11,8 +11,9 @@ import jax
 from .._errors import Detour, summary
 from .._jax import context, devices, objects
 from .._jax.signature import Signature
-from .._keys import key, packages
+from .._keys import packages
 from .._keys.key import Observer, Snapshot
+from .._keys.target import target
 from .._shipping import pickler
 from . import launch
 from .messages import Parcel, Setting, Startup, Task
@@ -74,7 +75,7 @@ class Outfitter:
             recursion_limit=sys.getrecursionlimit(),
             users_modules=packages.users_modules(),
             context=packed_context,
-            target=key.target(),
+            target=target(),
             cache=cache,
         )
 

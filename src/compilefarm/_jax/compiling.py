@@ -1,0 +1,152 @@
+"""The one place where JAX hands a program to XLA, and a say in where the executable comes from."""
+
+import contextlib
+import functools
+import io
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from .._digest import Hasher, digest
+from . import private
+from .executable import deserialize
+
+
+@dataclass(frozen=True)
+class Program:
+    """What JAX is about to hand to XLA."""
+
+    backend: Any
+    module: Any
+    options: Any
+    callbacks: Sequence[Any]
+    devices: Any
+
+    @property
+    def name(self) -> str:
+        return str(self.module.operation.attributes["sym_name"].value).removeprefix("jit_")
+
+    def parts(self, with_names: bool = False) -> dict[str, str]:
+        """What decides the executable, the target aside. Names, source locations and device numbers do not."""
+        bare, bytecode = self.module.operation, io.BytesIO()
+        with self.module.context:
+            if not with_names:
+                bare = bare.clone(ip=False).operation
+                bare.attributes["sym_name"] = private.ir.StringAttr.get("program")
+                private.PassManager.parse("builtin.module(strip-debuginfo)").run(bare)
+            bare.write_bytecode(file=bytecode)
+        return {
+            "module": digest(bytecode.getbuffer()),
+            "options": digest_options(self.options),
+            "devices": ", ".join([self.backend.platform, *(device.device_kind for device in self.devices)]),
+        }
+
+    def custom_calls(self) -> list[str]:
+        targets = set()
+
+        def visit(operation: Any) -> Any:
+            if operation.name == "stablehlo.custom_call":
+                targets.add(operation.attributes["call_target_name"].value)
+            return private.ir.WalkResult.ADVANCE
+
+        self.module.operation.walk(visit)
+        return sorted(targets)
+
+    def compile(self) -> Any:
+        loaded = private.backend_compile(self.backend, self.module, self.devices, self.options, self.callbacks)
+        _originals.pop(id(loaded), None)
+        return loaded
+
+    def serialize(self, loaded: Any) -> bytes:
+        data: bytes = self.backend.serialize_executable(loaded)
+        return data
+
+    def load(self, data: bytes) -> Any:
+        return deserialize(data, self.devices, self.options, self.callbacks)
+
+    def needs_jax(self) -> bool:
+        """Whether compiling it does more than make an executable for this process, so that no cache may stand in."""
+        options = "jax_dump_ir_to", "jax_enable_pgle", "jax_compilation_cache_expect_pgle"
+        return (
+            any(private.options[name].value for name in options)
+            or "--xla_dump_" in os.environ.get("XLA_FLAGS", "")
+            or any(name.startswith("xla_dump_") for name, _ in self.options.env_option_overrides)
+            or isinstance(self.backend, private.CompileOnlyClient)
+            or jax.process_count() > 1
+        )
+
+
+def digest_options(options: Any) -> str:
+    hasher = Hasher()
+    private.hash_options(hasher, options, strip_device_assignment=True)
+    return hasher.hexdigest()
+
+
+def wants_names_in_keys() -> bool:
+    return bool(private.options["jax_compilation_cache_include_metadata_in_key"].value)
+
+
+# Gives a program's executable, or None to leave it to JAX.
+Provider = Callable[[Program], Any]
+
+_thread = threading.local()
+_installing = threading.Lock()
+_stock_compile: Any = None
+_default: Provider | None = None
+
+
+def _intercept(backend: Any, module: Any, grid: Any, options: Any, callbacks: Any, devices: Any, *rest: Any) -> Any:
+    provider = getattr(_thread, "provider", None) or _default
+    loaded = provider and provider(Program(backend, module, options, callbacks, devices))
+    return _stock_compile(backend, module, grid, options, callbacks, devices, *rest) if loaded is None else loaded
+
+
+def _install() -> None:
+    global _stock_compile
+    with _installing:
+        if _stock_compile is None:
+            _stock_compile = private.compiler.compile_or_get_cached
+            private.compiler.compile_or_get_cached = _intercept
+
+
+@contextlib.contextmanager
+def providing(provider: Provider) -> Iterator[None]:
+    """For this thread's compiles."""
+    _install()
+    _thread.provider = provider
+    try:
+        yield
+    finally:
+        _thread.provider = None
+
+
+def provide_by_default(provider: Provider) -> None:
+    """For every other compile in this process."""
+    global _default
+    _install()
+    _default = provider
+
+
+# By id, since executables take no weak references. The fingerprint tells when an id has been used again.
+_originals: dict[int, tuple[bytes, Callable[[], bytes]]] = {}
+
+
+def serialize_as(loaded: Any, original: Callable[[], bytes]) -> None:
+    """XLA serializes a loaded executable without its machine code, and says nothing. Give the first bytes instead."""
+    _patch_serializing()
+    _originals[id(loaded)] = loaded.fingerprint, original
+
+
+@functools.cache
+def _patch_serializing() -> None:
+    stock = private.xla.Client.serialize_executable
+
+    def serialize_executable(client: Any, loaded: Any) -> Any:
+        known = _originals.get(id(loaded))
+        return known[1]() if known and known[0] == loaded.fingerprint else stock(client, loaded)
+
+    private.xla.Client.serialize_executable = serialize_executable

@@ -1,0 +1,39 @@
+"""The target with the builds behind it, and the program key."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+import jax
+
+from .._digest import digest, digest_parts
+from .._errors import Detour
+from .._jax import target as jax_target
+from . import packages
+
+# Raise this when a change could make an old key stand for something else.
+KEY_VERSION = "1"
+
+
+@functools.cache
+def _target(backend: Any) -> dict[str, str]:
+    # Two builds of jaxlib or of a device plugin may share a version number.
+    try:
+        builds = [packages.identity(top) for top in ("jax", *_plugins()) if packages.is_installed(top)]
+    except Detour:  # Part of JAX is an editable install, so nothing built now can be vouched for later.
+        builds = [os.urandom(16).hex()]
+    return jax_target.target() | {"the build of JAX or its plugins": digest(" ".join(builds))}
+
+
+def _plugins() -> list[str]:
+    tops = {name for name in sys.modules.copy() if "." not in name}
+    return sorted(top for top in tops if top.startswith(("jax_plugins", "jax_cuda", "jax_rocm", "libtpu")))
+
+
+def target() -> dict[str, str]:
+    return _target(jax.local_devices()[0].client)
+
+
+def program_key(parts: dict[str, str]) -> str:
+    return digest_parts(parts | target() | {"version": KEY_VERSION})

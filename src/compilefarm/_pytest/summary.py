@@ -1,0 +1,52 @@
+"""`--compilefarm`: `enable()` for the run, and one summary of it, however many processes xdist uses."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from .._api.enable import plain
+from .._cache.store import Store, resolve_folder
+from .._diagnosis.tally import Tally
+from .._errors import printable
+
+_MOST_LISTED = 10
+
+
+class Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        try:
+            store = Store(resolve_folder(None))
+        except ValueError as error:
+            raise pytest.UsageError(error) from error
+        self._tally, patch = Tally(), pytest.MonkeyPatch()
+        # Pytest can be run from a process that goes on afterwards.
+        patch.setattr(plain, "tally", self._tally)
+        patch.setattr(plain, "store", store)
+        config.add_cleanup(patch.undo)
+        config.add_cleanup(plain.trim)
+        plain.use(store)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        outside, self._tally.test = self._tally.test, item.nodeid
+        try:
+            return (yield)
+        finally:
+            self._tally.test = outside
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if hasattr(session.config, "workeroutput"):
+            session.config.workeroutput["compilefarm"] = self._tally.dump()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        # A process that crashed has no output, and one that stopped early is reported twice.
+        if dumped := getattr(node, "workeroutput", {}).pop("compilefarm", None):
+            self._tally.merge(dumped)
+
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+        if not config.option.collectonly:
+            terminalreporter.write_sep("=", "tests that compile most")
+            for line in [*self._tally.costliest_tests(_MOST_LISTED), *self._tally.headline()]:
+                terminalreporter.write_line(printable(line))
