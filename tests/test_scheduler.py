@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from compilefarm._coordinator.scheduler import WORKERS_PER_GPU, Needs, Scheduler, Urgency
+from compilefarm._coordinator.scheduler import WORKERS_PER_GPU, Needs, Scheduler, Urgency, Vacancy
 from compilefarm._workers import resources
 
 PLENTY = 1 << 50
@@ -16,8 +16,8 @@ def filled(**needs):
     return scheduler
 
 
-def drain(scheduler, now=0, memory=PLENTY, workers=99):
-    return "".join(iter(lambda: scheduler.take(now, memory, workers), None))
+def drain(scheduler, now=0, memory=PLENTY, workers=99, machine="here", accepts=lambda kind: True):
+    return "".join(iter(lambda: scheduler.take(now, Vacancy(machine, workers, memory, accepts)), None))
 
 
 def test_untimed_jobs_then_the_longest_and_a_waited_for_job_before_all():
@@ -39,13 +39,30 @@ def test_jobs_wait_for_memory_but_one_always_runs():
 
 def test_a_retry_runs_alone():
     scheduler = filled(a=Needs(), b=Needs(), c=Needs())
-    assert [scheduler.take(0, PLENTY, 2) for _ in range(2)] == ["a", "b"]
+    assert [scheduler.take(0, Vacancy("here", 2, PLENTY)) for _ in range(2)] == ["a", "b"]
     scheduler.retry_alone("a")
     assert drain(scheduler) == ""
     scheduler.finish("b")
     assert drain(scheduler) == "a"
     scheduler.finish("a")
     assert drain(scheduler) == "c"
+
+
+def test_each_machine_has_its_own_memory_and_takes_the_kinds_it_accepts():
+    scheduler = filled(a=Needs(4, 60, kind="k"), b=Needs(3, 60), c=Needs(2, 60, kind="k"), d=Needs(1, 60, kind="k"))
+    assert [drain(scheduler, memory=100, machine=name, accepts=bool) for name in ("one", "two")] == ["a", "c"]
+    scheduler.retry("c", Needs())
+    assert (drain(scheduler, machine="two", accepts=bool), drain(scheduler)) == ("d", "cb")
+
+
+def test_a_retry_holds_up_only_its_own_machine_and_outlives_it():
+    scheduler = filled(a=Needs(), b=Needs())
+    assert drain(scheduler, machine="far") == "ab"
+    scheduler.retry_alone("a")
+    scheduler.add("c", Needs())
+    assert (drain(scheduler, machine="far"), drain(scheduler)) == ("", "c")
+    scheduler.forget("far")
+    assert (drain(scheduler), len(scheduler)) == ("a", 0)
 
 
 def test_a_postponed_job_comes_back_in_time():
@@ -61,9 +78,9 @@ def test_work_ahead_goes_in_order_after_what_is_wanted():
 
 def test_a_wanted_job_that_was_postponed_is_tried_again_as_soon_as_another_ends():
     scheduler = filled(a=Needs(urgency=Urgency.AHEAD), b=Needs(urgency=Urgency.AHEAD))
-    assert scheduler.take(0, PLENTY, 2) == "a"
+    assert scheduler.take(0, Vacancy("here", 2, PLENTY)) == "a"
     scheduler.add("w", Needs())
-    scheduler.postpone(scheduler.take(0, PLENTY, 2), until=5)
+    scheduler.postpone(scheduler.take(0, Vacancy("here", 2, PLENTY)), until=5)
     scheduler.finish("a")
     assert drain(scheduler) == "wb"
 
@@ -87,7 +104,7 @@ def test_100_000_jobs_on_64_workers_end_near_the_lower_bound():
     for job, seconds in enumerate(times):
         scheduler.add(job, Needs(seconds))
     while running or len(scheduler):
-        while len(running) < 64 and (job := scheduler.take(now, PLENTY, 64)) is not None:
+        while len(running) < 64 and (job := scheduler.take(now, Vacancy("here", 64, PLENTY))) is not None:
             started.add(job)
             heapq.heappush(running, (now + times[job], job))
         now, job = heapq.heappop(running)

@@ -252,7 +252,7 @@ def test_a_worker_or_nursery_killed_while_idle_costs_nothing(tmp_path, monkeypat
 def test_a_nursery_that_is_slow_to_be_seen_dead_is_replaced(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with cf.Farm(workers=1, cache=False) as farm:
-        nursery, _ = farm._coordinator._pool._nursery
+        nursery, _ = farm._coordinator._local._nursery
         nursery.kill()
         nursery.wait()
         monkeypatch.setattr(nursery, "poll", lambda: None)

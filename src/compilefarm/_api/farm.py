@@ -34,18 +34,19 @@ class _AllOptions(_Options, total=False):
 class Farm:
     """Keeps workers alive between calls to `compile_all`. Use it in a `with` statement.
 
-    Opened before `import jax`, it overlaps its own import of JAX with yours.
+    Opened before `import jax`, it overlaps its own import of JAX with yours. `cluster` is a Dask `Client` or a
+    scheduler's address. `workers` then counts the local workers beside it.
     """
 
     __module__ = "compilefarm"
 
-    def __init__(self, workers: int | None = None, cache: CacheOption = None) -> None:
-        self._cache = resolve_folder(cache)
-        self._coordinator = Coordinator(resources.requested_workers(workers), _IDLE_SECONDS)
+    def __init__(self, workers: int | None = None, cache: CacheOption = None, cluster: Any = None) -> None:
+        self._cache, self._cluster = resolve_folder(cache), cluster
+        self._coordinator = Coordinator(resources.requested_workers(workers), _IDLE_SECONDS, cluster)
 
     def __enter__(self) -> Self:
         if not self._coordinator.is_usable:
-            self._coordinator = Coordinator(self._coordinator.workers, _IDLE_SECONDS)
+            self._coordinator = Coordinator(self._coordinator.workers, _IDLE_SECONDS, self._cluster)
         self._coordinator.keep_nursery()
         return self
 

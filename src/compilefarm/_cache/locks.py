@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 _held: set[int] = set()
+_MOST_HELD = 200  # A large cluster has more jobs in flight than a process may have open files.
 
 
 @contextlib.contextmanager
@@ -29,8 +30,8 @@ def locked(path: str, wait: bool) -> Iterator[bool]:
 
 
 def _acquire(path: str, wait: bool) -> int:
-    if sys.platform == "win32":
-        raise OSError("no flock")
+    if sys.platform == "win32" or len(_held) >= _MOST_HELD:
+        raise OSError("no lock to be had")
     import fcntl
 
     while True:

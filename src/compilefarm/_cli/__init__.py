@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     build = commands.add_parser("build", parents=[jobs], help="compile the targets' jobs into the cache")
+    build.add_argument("--cluster", metavar="ADDRESS", help="a Dask scheduler, whose machines work beside this one")
     build.add_argument("--check", action="store_true", help="compile nothing, and fail unless all is cached")
     build.add_argument("--output", metavar="BUNDLE", help="also save the functions as a bundle")
     build.add_argument("--report", metavar="FILE.html", help="write a page with a timeline and a table of jobs")
@@ -85,7 +86,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     ours, program = _split(list(sys.argv[1:] if arguments is None else arguments))
-    options = _parser().parse_args(ours, argparse.Namespace(cache=None, program=program))
+    options = _parser().parse_args(ours, argparse.Namespace(cache=None, cluster=None, program=program))
     try:
         status: int = importlib.import_module(f".{options.command}", __name__).run(options)
         sys.stdout.flush()

@@ -55,14 +55,13 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Job], float, list[str]]:
-    farm = targets.coordinator(options)
-    requests = targets.read(options)
-    from .._coordinator.batch import Batch, Options
-
     forbid = (lambda job: NotCached(job.reason)) if options.check else None
     jobs: list[Job] = []
-    started = time.perf_counter()
-    with farm as coordinator, contextlib.ExitStack() as stack:
+    with targets.coordinator(options) as coordinator, contextlib.ExitStack() as stack:
+        requests = targets.read(options)
+        from .._coordinator.batch import Batch, Options
+
+        started = time.perf_counter()
         if progress.is_watched():
             total = sum(len(request.specs) for request in requests)
             stack.enter_context(contextlib.closing(progress.Progress(jobs, at_once=False, total=total)))

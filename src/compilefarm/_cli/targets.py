@@ -42,8 +42,8 @@ def stdout_to_stderr() -> Iterator[None]:
 
 def coordinator(options: argparse.Namespace) -> "contextlib.closing[Coordinator]":
     try:
-        return contextlib.closing(Coordinator(resources.requested_workers(options.workers), linger=60))
-    except ValueError as error:
+        return contextlib.closing(Coordinator(resources.requested_workers(options.workers), 60, options.cluster))
+    except (ValueError, TypeError, ImportError, ConnectionError) as error:
         raise UsageError(error) from error
 
 

@@ -183,6 +183,7 @@ class Batch:
                         if not block:
                             return False
                         self._changed.wait(0.5)
+                self._pass_on_notices()
                 self._trace_here(due, late=self.options.background)
         self._warn()
         return True
@@ -233,7 +234,13 @@ class Batch:
         """Warn from the thread that waits, where the user's filters expect it."""
         self.warnings.append(functools.partial(warnings.warn, message, stacklevel=1))
 
+    def _pass_on_notices(self) -> None:
+        """At once, since a build on a cluster may go on for hours."""
+        for notice in () if self.options.urgency else self.coordinator.new_notices():
+            warnings.warn(notice, stacklevel=1)
+
     def _warn(self) -> None:
+        self._pass_on_notices()
         for complaint in self.store.new_complaints():
             self.warn(complaint)
         while self.warnings and not self.options.urgency:

@@ -16,7 +16,8 @@ from .._errors import Detour, printable, summary
 from .._keys.key import Observer
 from .._shipping import pickler
 from .._workers import resources
-from .._workers.messages import Built, Died, Outcome, Raised, Refused, Task, TimedOut
+from .._workers.machines import Seat
+from .._workers.messages import Built, Died, Lost, Outcome, Raised, Refused, Task, TimedOut
 from .._workers.outfit import Outfitter
 from . import cached, history
 from .coordinator import Next
@@ -24,10 +25,10 @@ from .job import Job
 from .scheduler import Needs
 
 if TYPE_CHECKING:
-    from .._workers.pool import Seat
     from .batch import Batch
 
 _UNUSUALLY_LONG = 300  # Seconds.
+_MOST_LOSSES = 3  # A job that was on this many lost machines may be why they were lost.
 _HINT = "`compilefarm explain` shows the lines that make it slow."
 _DOING = {"unpack": "unpickling it", "trace": "tracing", "lower": "lowering", "compile": "compiling"}
 
@@ -58,7 +59,8 @@ def prepare(batch: "Batch", observer: Observer, jobs: Sequence[Job]) -> "dict[Jo
 
 def _pack(batch: "Batch", outfitter: Outfitter, jobs: list[Job], errands: "dict[Job, Errand]") -> None:
     for job, (task, gpus) in zip(jobs, outfitter.tasks(jobs, batch.options.timeout), strict=True):
-        needs, parts = Needs(memory=resources.WORKER_MEMORY, gpus=gpus, urgency=batch.options.urgency), {}
+        needs = Needs(memory=resources.WORKER_MEMORY, gpus=gpus, urgency=batch.options.urgency, kind=task.kind)
+        parts = {}
         if batch.store.root is None:
             job.reason = "there is no cache"
         else:
@@ -74,6 +76,7 @@ class Errand:
     def __init__(self, batch: "Batch", job: Job, task: Task, needs: Needs, parts: dict[str, str]) -> None:
         self._batch, self._job, self._task, self.needs, self._parts = batch, job, task, needs, parts
         self._is_abandoned = self._has_killed_a_worker = self._has_hinted = False
+        self._losses = 0
         self._began: float | None = None
         self._first_attempt: float | None = None
 
@@ -84,7 +87,7 @@ class Errand:
     def abandon(self) -> None:
         self._is_abandoned = True
 
-    def attempt(self, seat: "Seat") -> Next:
+    def attempt(self, seat: Seat) -> Next:
         batch, job = self._batch, self._job
         self._first_attempt = self._first_attempt or time.monotonic()
         try:
@@ -104,12 +107,38 @@ class Errand:
                     self._has_killed_a_worker = True
                     batch.advance(job, "queued")
                     return Next.ALONE
+                if seat.elsewhere and self._must_move(outcome, seat.elsewhere):
+                    batch.advance(job, "queued")
+                    return Next.ELSEWHERE
                 self._receive(outcome)
         except Detour as detour:
             self._go_local(str(detour))
         except Exception as error:  # This thread is the job's only hope of ending.
             batch.finish(job, error)
         return Next.DONE
+
+    def _must_move(self, outcome: Outcome, machine: str) -> bool:
+        """Whether what another machine said is no answer for this process. The job may then be tied to this one."""
+        self._losses += isinstance(outcome, Lost)
+        match outcome:
+            case Lost() if self._losses >= _MOST_LOSSES:
+                doubt = f"{self._losses} machines were lost while they had it"
+            case Lost() | Refused(unfit=True):
+                return True
+            case Refused():
+                assert self._job.snapshot
+                self._job.was_compiled = outcome.compiled
+                doubt = f"on {machine}, {outcome.explained(self._job.snapshot.parts)}"
+            case Built(unrepeatable=str(unseen)):
+                doubt = f"{unseen}, which may give something else on {machine}"
+            case Built() | Raised() if differing := self._batch.checker.broken(outcome.dependencies, []):
+                doubt = f"{differing} is not the same on {machine}"
+            case _:
+                return False
+        if self._batch.coordinator.why_none_here:
+            raise Detour(doubt)
+        self._job.reason, self.needs = doubt, self.needs._replace(kind=None)
+        return True
 
     def _on_stage(self, stage: str) -> None:
         if self._is_abandoned:
@@ -143,7 +172,7 @@ class Errand:
         match outcome:
             case Built():
                 self._built(outcome)
-            case Refused(_, _, compiled, dependencies):
+            case Refused(compiled=compiled, dependencies=dependencies):
                 job.was_compiled, job.dependencies = compiled, dependencies or {}
                 self._go_local(outcome.explained(job.snapshot.parts))
             case Raised(final=True):

@@ -23,6 +23,7 @@ from .._keys import key, packages
 from .._keys.dependencies import Checker
 from .._keys.key import Observer
 from .._workers import resources
+from .._workers.machines import Seat
 from .._workers.messages import Counted, Died, Raised, Refused, Task, TimedOut
 from .._workers.outfit import Outfitter
 
@@ -43,7 +44,7 @@ class _Errand:
     needs: Needs
     answers: "queue.SimpleQueue[tuple[Finding, Any]]"
 
-    def attempt(self, seat: Any) -> Next:
+    def attempt(self, seat: Seat) -> Next:
         self.answers.put((self.finding, seat.run(self.task, lambda stage: None)))
         return Next.DONE
 

@@ -71,6 +71,17 @@ def identity(top: str) -> str:
     return _digest_of_distributions(owners)
 
 
+def describe(top: str) -> str:
+    """A package's identity, with its version for people to read."""
+    if not is_installed(top):
+        return "not installed"
+    versions = [os.path.basename(info).removesuffix(".dist-info") for info in _owners(top, locate(top) or "") or ()]
+    try:
+        return " ".join([*(version.partition("-")[2] for version in versions), f"(build {identity(top)[:8]})"])
+    except Detour:
+        return "built on an editable install"
+
+
 def requirements(top: str) -> frozenset[str]:
     """The normalised names of the distributions that an installed package comes from or requires."""
     return _names_in_closure(_owners(top, locate(top) or "") or ())

@@ -9,6 +9,18 @@ def differences(old: dict[str, str], new: dict[str, str], most: int = 4) -> str:
     return "; ".join(changed[:most]) + (f"; and {len(changed) - most} more" if len(changed) > most else "")
 
 
+def contrast(here: dict[str, str], there: dict[str, str]) -> str:
+    """How another machine differs from this one, in words."""
+    unequal = {label: (there.get(label, "unknown"), ours) for label, ours in here.items() if there.get(label) != ours}
+    return "; ".join(
+        f"{label} is not the same" if _is_digest(ours) else f"{label} is {theirs} there and {ours} here"
+        for label, (theirs, ours) in unequal.items()
+    )
+
+
+def _is_digest(value: str) -> bool:
+    return len(value) == 32 and value.isalnum()
+
+
 def _change(label: str, old: str, new: str) -> str:
-    is_digest = any(len(value) == 32 and value.isalnum() for value in (old, new))
-    return f"{label} changed" if is_digest else f"{label} changed from {old} to {new}"
+    return f"{label} changed" if _is_digest(old) or _is_digest(new) else f"{label} changed from {old} to {new}"

@@ -105,6 +105,10 @@ def make_code(code: types.CodeType, file: str) -> types.CodeType:
     return code.replace(co_filename=file)
 
 
+def make_array(data: Any, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
+    return data.view(dtype).reshape(shape, order=order)
+
+
 def make_cell() -> types.CellType:
     return types.CellType()
 

@@ -63,7 +63,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers)
         self._bindings = bindings
-        self._is_reply = known is not None
+        self._is_reply, self._sets_aside = known is not None, buffers is not None
         self._places: dict[int, Any] = {}
         for place, value in enumerate(known or ()):
             self._places[id(value)] = place
@@ -98,7 +98,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is _Recipe:
             return value.recipe
         if kind is np.ndarray:
-            return NotImplemented
+            return _as_bytes(value) if self._sets_aside and _stays_in_band(value) else NotImplemented
         if kind is types.CodeType:  # Some versions of cloudpickle drop the file, which tracebacks and profiles need.
             return arrival.make_code, (_Recipe(*self.dispatch_table[kind](value)), value.co_filename)
         if kind is types.CellType:
@@ -190,6 +190,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         state = namespace, pytrees.registration(cls), subclasses
         arguments = type(cls), cls.__name__, cls.__bases__, seed, fields, _own_name(cls)
         return arrival.make_class, arguments, state, None, None, arrival.fill_class
+
+
+def _stays_in_band(array: np.ndarray[Any, Any]) -> bool:
+    """Whether this is a large array that NumPy would copy into the pickle: a strided one, or one of bfloat16."""
+    is_usual = array.flags.forc and array.dtype.isbuiltin == 1
+    return array.nbytes >= _SMALL_BUFFER and not array.dtype.hasobject and not is_usual
+
+
+def _as_bytes(array: np.ndarray[Any, Any]) -> Any:
+    order: Any = "F" if array.flags.fnc else "C"
+    return arrival.make_array, (np.ravel(array, order).view(np.uint8), array.dtype, array.shape, order)
 
 
 def _own_name(value: Any) -> packages.Name | None:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import random
 import resource
@@ -12,8 +13,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
+from .._cache.entry import Entry
 from .._cache.programs import Supplier
 from .._cache.store import Store
 from .._errors import Detour, summary
@@ -21,7 +24,7 @@ from .._jax import census, context, devices, program
 from .._jax.context import Context
 from .._keys import dependencies, libraries, packages
 from .._keys.key import Observer, Snapshot
-from .._keys.parts import differences
+from .._keys.parts import contrast, differences
 from .._keys.recorder import Recorder
 from .._keys.target import target
 from .._shipping import pickler
@@ -40,9 +43,24 @@ def ambient_state() -> dict[str, Any]:
     return dependencies.random_states() | dependencies.surroundings()
 
 
+class _Unfit(Detour):
+    pass
+
+
+class _CallersStore(Store):
+    """For one job on another machine. The caller looks its program up, holds the lock, and stores the result."""
+
+    def __init__(self, ask: Callable[[str], Entry | None]) -> None:
+        super().__init__(None)
+        self._ask = functools.cache(ask)
+
+    def read(self, kind: str, key: str) -> Entry | None:
+        return self._ask(key)
+
+
 class Builder:
-    def __init__(self, startup: Startup, announce: Callable[[str], object]) -> None:
-        self._announce = announce
+    def __init__(self, startup: Startup, announce: Callable[[str], None], ask: Callable[[str], Entry | None]) -> None:
+        self._announce, self._ask = announce, ask
         self._recorder = Recorder()
         self._recorder.on_import = self._check_import
         self._epochs: dict[str, int] = collections.defaultdict(context.new_epoch)
@@ -61,6 +79,8 @@ class Builder:
         _reset_peak_memory()
         outcome: Built | Counted | Refused | Raised
         try:
+            if task.setting.is_remote:
+                _require_fit(task)
             if task.setting is not self._setting:
                 self._enter(task.setting)
             if not dependencies.hold(self._recorder.by_installed_code):
@@ -69,7 +89,7 @@ class Builder:
                 warnings.simplefilter("default")
                 outcome = self._build(task, caught)
         except Detour as detour:
-            outcome = Refused(str(detour))
+            outcome = Refused(str(detour), unfit=isinstance(detour, _Unfit))
         except BaseException as error:
             outcome = Refused(self._arrival.doubts[0]) if self._arrival.doubts else self._raised(error)
         if isinstance(outcome, Refused):
@@ -166,10 +186,10 @@ class Builder:
             self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
         if task.only_count:
             return Counted(census.take(traced, packages.is_users_file), self._recorder.unrepeatable)
-        return self._compile(task.name, lowered, caught)
+        return self._compile(task, lowered, caught)
 
-    def _compile(self, name: str, lowered: program.Lowered, caught: list[warnings.WarningMessage]) -> Built | Refused:
-        supplier = Supplier(self._store, name)
+    def _compile(self, task: Task, lowered: program.Lowered, caught: list[warnings.WarningMessage]) -> Built | Refused:
+        supplier = Supplier(_CallersStore(self._ask) if task.setting.is_remote else self._store, task.name)
         with self._stage("compile"):
             _, wiring = lowered.compile(supplier)
         try:
@@ -211,7 +231,18 @@ class Builder:
         except Exception:
             packed = b""
         final = not isinstance(error, Exception) or isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
-        return Raised(packed, summary(error), "".join(traceback.format_exception(error)), final)
+        trace = "".join(traceback.format_exception(error))
+        return Raised(packed, summary(error), trace, final, self._recorder.dependencies)
+
+
+def _require_fit(task: Task) -> None:
+    wanted = task.setting.target | task.packages
+    found = target() | {top: packages.describe(top) for top in task.packages}
+    if task.startup.devices is None:
+        wanted["the number of devices"] = str(task.setting.devices)
+        found["the number of devices"] = str(jax.local_device_count())
+    if difference := contrast(wanted, found):
+        raise _Unfit(difference)
 
 
 def _has_foreign_calls(custom_calls: list[str]) -> bool:

@@ -39,7 +39,9 @@ class Setting:
     users_modules: frozenset[str]
     context: bytes
     target: dict[str, str]
+    devices: int
     cache: str | None
+    is_remote: bool = False  # The worker is on another machine, and asks the caller for what is in the cache.
     token: str = dataclasses.field(default_factory=_token)
 
 
@@ -63,6 +65,8 @@ class Task:
     index: int
     digest: str
     timeout: float | None
+    packages: dict[str, str]  # The installed ones that it uses, each with its description.
+    kind: str  # A digest of all that it asks of a machine.
     only_count: bool = False  # Take a census of the trace, and go no further.
 
 
@@ -87,6 +91,7 @@ class Refused(NamedTuple):
     parts: dict[str, str] | None = None
     compiled: bool = False
     dependencies: dict[str, str] | None = None
+    unfit: bool = False  # The fault lies with the machine, which would refuse any job of this kind.
 
     def explained(self, parents_parts: dict[str, str]) -> str:
         return f"{self.reason}: {differences(parents_parts, self.parts)}" if self.parts else self.reason
@@ -103,6 +108,7 @@ class Raised(NamedTuple):
     traceback: str
     # Whether it would be rash to try again in the parent.
     final: bool
+    dependencies: dict[str, str]
 
 
 class Died(NamedTuple):
@@ -119,7 +125,21 @@ class Outdated(NamedTuple):
     """The worker's caches hold something that is no longer so. Another worker should take the task."""
 
 
-Outcome = Built | Counted | Refused | Raised | Died | TimedOut
+class Lost(NamedTuple):
+    """The machine went away, or the scheduler did."""
+
+
+Outcome = Built | Counted | Refused | Raised | Died | TimedOut | Lost
+
+
+class Wants(NamedTuple):
+    """From a worker on another machine, which then waits for an `Offer`."""
+
+    program_key: str
+
+
+class Offer(NamedTuple):
+    program: Entry | None
 
 
 def connection(descriptor: int) -> Connection:

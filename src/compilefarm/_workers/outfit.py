@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import jax
 
+from .._digest import digest
 from .._errors import Detour, summary
 from .._jax import context, devices, objects
 from .._jax.signature import Signature
@@ -63,6 +64,7 @@ class Outfitter:
         self._observer, self._background = observer, background
         self._copies: dict[tuple[int, int], Any] | None = {} if keep else None
         self._startups: dict[frozenset[Any], Startup] = {}
+        self._known_demands: dict[tuple[frozenset[str], frozenset[int]], tuple[dict[str, str], str]] = {}
         try:
             folder, packed_context = os.getcwd(), pickler.dumps(observer.context)
         except Exception as error:
@@ -76,6 +78,7 @@ class Outfitter:
             users_modules=packages.users_modules(),
             context=packed_context,
             target=target(),
+            devices=jax.local_device_count(),
             cache=cache,
         )
 
@@ -85,8 +88,17 @@ class Outfitter:
         parcel, tasks = self._parcel(jobs[0].jitted, contents), []
         for index, (job, (_, snapshot)) in enumerate(zip(jobs, contents, strict=True)):
             startup, gpus = self._startup(snapshot)
-            tasks.append((Task(job.label, startup, self._setting, parcel, index, snapshot.digest, timeout), gpus))
+            used, kind = self._demands(snapshot.fingerprint.modules, gpus, startup)
+            task = Task(job.label, startup, self._setting, parcel, index, snapshot.digest, timeout, used, kind)
+            tasks.append((task, gpus))
         return tasks
+
+    def _demands(self, modules: frozenset[str], gpus: frozenset[int], startup: Startup) -> tuple[dict[str, str], str]:
+        if (modules, gpus) not in self._known_demands:
+            tops = sorted({module.partition(".")[0] for module in modules} - sys.stdlib_module_names)
+            used = {top: packages.describe(top) for top in tops}
+            self._known_demands[modules, gpus] = used, digest(repr((used, startup, self._setting.target)))
+        return self._known_demands[modules, gpus]
 
     def _parcel(self, jitted: Any, jobs: Sequence[tuple[Signature, Snapshot]]) -> Parcel:
         aside = pickler.SetAside(self._copies)

@@ -17,8 +17,8 @@ from typing import Any
 
 import psutil
 
-from . import launch
-from .messages import Died, Outcome, Outdated, Refused, Startup, Task, TimedOut, receive, send
+from . import launch, resources
+from .messages import Died, Offer, Outcome, Outdated, Refused, Startup, Task, TimedOut, Wants, receive, send
 
 _TICK = 0.1
 _LONGEST_START = 300
@@ -46,9 +46,10 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 class LocalPool:
-    """Workers on this machine."""
+    """Workers on this machine: a pool, and its only machine."""
 
     def __init__(self) -> None:
+        self.size, self._free, self._measured = 0, 0, -math.inf
         self._lock = threading.RLock()
         self._nursery: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
@@ -78,8 +79,19 @@ class LocalPool:
                     process.kill()
                     process.wait()
 
-    def seat(self) -> "Seat":
-        return Seat(self)
+    def machines(self) -> "list[LocalPool]":
+        return [self]
+
+    def free_memory(self) -> int:
+        if time.monotonic() - self._measured > 2 * _TICK:
+            self._free, self._measured = resources.free_memory(), time.monotonic()
+        return self._free
+
+    def accepts(self, kind: str | None) -> bool:
+        return True
+
+    def seat(self) -> "LocalSeat":
+        return LocalSeat(self)
 
     def _send_to_nursery(self, descriptors: list[int]) -> None:
         self.start()
@@ -111,30 +123,29 @@ class _Worker:
         self._process: psutil.Process | None = None
         self._holds: tuple[str, str] = ("", "")
         self.memory, self.stage, self.is_ready = 0, "start", False
+        self._deadline, self._timeout = math.inf, math.inf
 
-    def run(self, task: Task, on_stage: Callable[[str], None]) -> Outcome | Outdated:
-        self.stage = "start"
-        deadline = time.monotonic() + _LONGEST_START
+    def run(self, message: Task | Offer, on_stage: Callable[[str], None]) -> Outcome | Outdated | Wants:
+        if isinstance(message, Task):
+            self.stage, self._timeout = "start", message.timeout or math.inf
+            self._deadline = time.monotonic() + _LONGEST_START
 
         def tick() -> None:
-            nonlocal deadline
-            was = self.stage
             self._look()
             if self.stage != "start":
                 on_stage(self.stage)
-                deadline = time.monotonic() + (task.timeout or math.inf) if was == "start" else deadline
-            if time.monotonic() > deadline:
+            if time.monotonic() > self._deadline:
                 raise TimeoutError
 
         try:
-            if not self.is_ready:
-                send(self._channel, (task.startup, task.setting.environment))
+            if isinstance(message, Task) and not self.is_ready:
+                send(self._channel, (message.startup, message.setting.environment))
                 self._process = psutil.Process(self._next(self._status, tick))
                 if isinstance(answer := self._next(self._channel, tick), Refused):
                     return answer
                 self.is_ready = True
-            self._send(task)
-            outcome: Outcome | Outdated = self._next(self._channel, tick)
+            send(self._channel, self._without_what_it_holds(message) if isinstance(message, Task) else message)
+            outcome: Outcome | Outdated | Wants = self._next(self._channel, tick)
         except TimeoutError:
             return TimedOut(self.stage)
         except (EOFError, OSError, psutil.Error):
@@ -143,11 +154,11 @@ class _Worker:
         self._look()
         return outcome
 
-    def _send(self, task: Task) -> None:
+    def _without_what_it_holds(self, task: Task) -> Task:
         held, self._holds = self._holds, (task.setting.token, task.parcel.token)
         setting: Any = None if held[0] == task.setting.token else task.setting
         parcel: Any = None if held[1] == task.parcel.token else task.parcel
-        send(self._channel, dataclasses.replace(task, setting=setting, parcel=parcel))
+        return dataclasses.replace(task, setting=setting, parcel=parcel)
 
     def _next(self, source: Connection, tick: Callable[[], None]) -> Any:
         # A worker that left a child behind gives no EOF when it dies, so listen for the nursery's word too.
@@ -158,9 +169,12 @@ class _Worker:
         return source.recv() if source is self._status else receive(source)
 
     def _look(self) -> None:
-        """Bring `stage` and `memory` up to date."""
+        """Bring `stage` and `memory` up to date. The job's time runs from its first stage."""
+        was = self.stage
         with contextlib.suppress(OSError):
-            self.stage = [self.stage, *os.read(self._stages.fileno(), 4096).decode().split()][-1]
+            self.stage = [was, *os.read(self._stages.fileno(), 4096).decode().split()][-1]
+        if was == "start" != self.stage:
+            self._deadline = time.monotonic() + self._timeout
         with contextlib.suppress(psutil.Error):
             self.memory = (self._process and self._process.memory_info().rss) or self.memory
 
@@ -191,53 +205,59 @@ class _Worker:
             end.close()
 
 
-class Seat:
-    """A place for one worker at a time, replaced as often as needed."""
+class LocalSeat:
+    elsewhere = None
 
     def __init__(self, pool: LocalPool) -> None:
         self._pool = pool
         self._worker: _Worker | None = None
         self._lock = threading.Lock()
-        self._interrupted = False
+        self.is_interrupted = False
 
-    def run(self, task: Task, on_stage: Callable[[str], None], fresh: bool = False) -> Outcome:
+    def run(self, task: Task, on_stage: Callable[[str], None], fresh: bool = False) -> Any:
+        """An `Outcome`, or `Wants` if the task is from another machine."""
         if self._worker and (fresh or self._worker.startup != task.startup):
             self.vacate()
         for last_try in False, False, True:
             try:
                 with self._lock:
-                    if self._interrupted:
+                    if self.is_interrupted:
                         break
-                    worker = self._worker = self._worker or _Worker(self._pool, task)
+                    self._worker = self._worker or _Worker(self._pool, task)
             except OSError as error:
-                outcome: Outcome | Outdated = Died(f"could not be started ({error})", "start", 0)
+                outcome: Outcome | Outdated | Wants = Died(f"could not be started ({error})", "start", 0)
             else:
-                outcome = worker.run(task, on_stage)
-                if (
-                    isinstance(outcome, Died | TimedOut | Outdated)
-                    or not worker.is_ready
-                    or worker.memory > _RECYCLE_ABOVE
-                ):
-                    self.vacate()
+                outcome = self.tell(task, on_stage)
             # What happens before the job starts is not the job's doing.
             if isinstance(outcome, Died | TimedOut) and outcome.stage == "start":
                 if last_try or isinstance(outcome, TimedOut):
-                    return Refused(
-                        f"a worker {outcome.how if isinstance(outcome, Died) else 'hung'} before it could begin"
-                    )
+                    how = outcome.how if isinstance(outcome, Died) else "hung"
+                    return Refused(f"a worker {how} before it could begin", unfit=True)
             elif not isinstance(outcome, Outdated):
                 return outcome
         return Refused("no worker could take it")
 
+    def tell(self, message: Task | Offer, on_stage: Callable[[str], None]) -> Outcome | Outdated | Wants:
+        """Send a message to the present worker, and wait for its answer."""
+        worker = self._worker
+        assert worker
+        outcome = worker.run(message, on_stage)
+        is_spent = not worker.is_ready or (worker.memory > _RECYCLE_ABOVE and not isinstance(outcome, Wants))
+        if is_spent or isinstance(outcome, Died | TimedOut | Outdated):
+            self.vacate()
+        return outcome
+
+    @property
+    def is_occupied(self) -> bool:
+        return self._worker is not None
+
     def rest(self) -> None:
-        """There is nothing to do for now."""
         if self._worker and self._worker.own_memory() > _IDLE_LIMIT:
             self.vacate()
 
     def interrupt(self) -> None:
-        """Make `run` return, from another thread, and keep it from starting again."""
         with self._lock:
-            self._interrupted = True
+            self.is_interrupted = True
             if self._worker:
                 self._worker.kill()
 

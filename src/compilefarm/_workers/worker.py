@@ -14,10 +14,11 @@ from typing import NoReturn
 import jax
 
 from .. import _process
+from .._cache.entry import Entry
 from .._errors import summary
 from .._jax import context
 from .builder import Builder, set_environment
-from .messages import Refused, Startup, connection, receive, send
+from .messages import Offer, Refused, Startup, Wants, connection, receive, send
 
 _PR_SET_PDEATHSIG = 1
 _BACKGROUND_NICENESS = 10
@@ -26,14 +27,23 @@ _BACKGROUND_NICENESS = 10
 def serve(nursery: int, channel: Connection, stages: Connection) -> NoReturn:
     gc.freeze()  # A collection would otherwise write to, and so copy, every page of objects shared with the nursery.
     gc.enable()
+
+    def announce(stage: str) -> None:
+        os.write(stages.fileno(), f"{stage} ".encode())
+
+    def ask(program_key: str) -> Entry | None:
+        send(channel, Wants(program_key))
+        offer: Offer = receive(channel)
+        return offer.program
+
     try:
         _tie_to(nursery)
         startup, environment = receive(channel)
         try:
             _start_backend(startup, environment)
-            builder = Builder(startup, announce=lambda stage: os.write(stages.fileno(), f"{stage} ".encode()))
+            builder = Builder(startup, announce, ask)
         except Exception as error:
-            send(channel, Refused(f"a worker could not open the device ({summary(error)})"))
+            send(channel, Refused(f"a worker could not open the device ({summary(error)})", unfit=True))
             raise EOFError from None
         send(channel, "ready")
         setting = parcel = None
