@@ -22,6 +22,7 @@ import jax
 import numpy as np
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+NOTES = {}
 
 
 def jitted(jobs):
@@ -83,6 +84,22 @@ def early_farm(jobs, folder):
         return FARM.compile_all(jobs)
 
 
+def on_a_farm(jobs, farm):
+    with farm:
+        used = time.process_time()
+        functions = farm.compile_all(jobs)
+        NOTES["caller"] = time.process_time() - used
+    return functions
+
+
+def two_local_workers(jobs, folder):
+    return on_a_farm(jobs, cf.Farm(workers=2, cache=folder))
+
+
+def cluster(jobs, folder):
+    return on_a_farm(jobs, cf.Farm(workers=0, cache=folder, cluster=os.environ["SCHEDULER"]))
+
+
 def checksum(results):
     hasher = hashlib.sha256()
     for leaf in jax.tree.leaves(results):
@@ -91,13 +108,20 @@ def checksum(results):
 
 
 def main(contender, workload, folder):
-    jobs = importlib.import_module(f"workloads.{workload}").jobs()
+    module = importlib.import_module(f"workloads.{workload}")
+    jobs = module.jobs()
+    if edit := os.environ.get("EDIT"):
+        jobs["hessian_7"] = jax.hessian(module.log_likelihood(3, 0.9 + int(edit) / 1000)), jobs["hessian_7"][1]
     started = time.perf_counter()
     functions = globals()[contender](jobs, folder)
     results = jax.block_until_ready([functions[name](*args) for name, (_, args) in jobs.items()])
     seconds = time.perf_counter() - started
     routes = {report.route for function in functions.values() for report in getattr(function, "reports", ())}
-    print(json.dumps({"ready": seconds, "checksum": checksum(results), "routes": sorted(routes)}))
+    print(
+        json.dumps(
+            {"ready": seconds, "checksum": checksum(results), "routes": sorted(routes), "jobs": len(jobs)} | NOTES
+        )
+    )
 
 
 if __name__ == "__main__":
