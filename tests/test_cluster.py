@@ -23,7 +23,8 @@ from clusters import DaskProcesses, install
 from sandbox import is_running, until
 
 import compilefarm as cf
-from compilefarm._workers import cluster
+from compilefarm._workers import outfit
+from compilefarm._workers.cluster import pool
 
 pytestmark = pytest.mark.xdist_group("cluster")
 
@@ -180,8 +181,6 @@ def test_a_machine_with_other_packages_is_named_once_and_gets_the_other_jobs(pai
 
 
 def test_a_machine_with_another_target_takes_nothing(pair, monkeypatch):
-    from compilefarm._workers import outfit
-
     ours = outfit.target()
     monkeypatch.setattr(outfit, "target", lambda: ours | {"the CPU": "another", "the device kind": "H100"})
     with cf.Farm(workers=0, cluster=pair.client) as farm, warnings.catch_warnings(record=True) as caught:
@@ -213,9 +212,9 @@ def test_machines_that_join_late_or_are_lost_and_a_lost_scheduler_lose_no_job(tm
     ):
         warnings.simplefilter("always")
         with monkeypatch.context() as patch:
-            patch.setattr(cluster, "PATIENCE", 0.1)
+            patch.setattr(pool, "PATIENCE", 0.1)
             assert farm.compile_all(abs, (x,)).reports[0].reason == "the cluster has no machine"
-        monkeypatch.setattr(cluster, "PATIENCE", 300)
+        monkeypatch.setattr(pool, "PATIENCE", 300)
         dask.add("first")
         until(farm._coordinator._cluster.machines)
 

@@ -1,5 +1,6 @@
 import collections
 import sys
+import types
 
 import jax
 import numpy as np
@@ -63,3 +64,12 @@ def test_a_chain_of_calls_longer_than_the_recursion_limit_is_walked_and_sent():
     count, space = sys.getrecursionlimit() + 100, {"f0": jax.numpy.sin}
     exec("\n".join(f"def f{n + 1}(a): return f{n}(a)" for n in range(count)), space)
     assert digest(pickler.loads(pickler.dumps(space[f"f{count}"]))) == digest(space[f"f{count}"])
+
+
+def test_something_that_only_claims_to_be_a_module_spoils_no_key(monkeypatch):
+    class Library:
+        __slots__ = ()
+        __class__ = types.ModuleType
+
+    monkeypatch.setitem(sys.modules, "native.lib", Library())
+    assert fingerprint(Graph(), {"a sentinel": object()}).digest

@@ -63,8 +63,8 @@ def test_private_jax_is_named_in_one_package():
 
 
 def test_imports_point_down_the_layers():
-    for path in SOURCE.glob("*/*.py"):
-        above = LAYERS[: LAYERS.index(path.parent.name)]
+    for path in SOURCE.glob("*/**/*.py"):
+        above = LAYERS[: LAYERS.index(path.relative_to(SOURCE).parts[0])]
         assert not [name for name in imports(path) if name.lstrip(".").partition(".")[0] in above], path
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._cache.store import CacheOption, Store, resolve_folder
 from .._diagnosis.tally import Count, Tally
-from .importing import after_import
+from .import_hook import after_import
 
 if TYPE_CHECKING:
     from .._jax.compiling import Program

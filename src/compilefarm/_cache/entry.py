@@ -1,4 +1,4 @@
-"""One file of the cache: a version, a checksum, a JSON header and a compressed body. See docs/cache.md."""
+"""One file of the cache: a version, a checksum, a JSON header and a compressed body. See docs/formats.md."""
 
 import json
 import struct

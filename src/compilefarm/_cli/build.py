@@ -20,6 +20,7 @@ from .cache import open_store
 
 if TYPE_CHECKING:
     from .._api.function import Function
+    from .._coordinator.batch import Batch
 
 _SLOWEST = 5
 _WORTH_EXPLAINING = 30  # Seconds.
@@ -61,6 +62,7 @@ def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Job], floa
         requests = targets.read(options)
         from .._coordinator.batch import Batch, Options
 
+        under_way: list[Batch] = []
         started = time.perf_counter()
         if progress.is_watched():
             total = sum(len(request.specs) for request in requests)
@@ -69,9 +71,13 @@ def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Job], floa
         for group, origin in targets.groups(requests, functions):
             jobs += group
             settings = Options(options.timeout, origin.retrace, origin.salt, loads=functions is not None, forbid=forbid)
-            Batch(group, open_store(options.cache or origin.cache), coordinator, settings).run()
-            for job in group if functions is None else ():
-                job.jitted = job.signature = None
+            under_way.append(Batch(group, open_store(options.cache or origin.cache), coordinator, settings))
+            under_way[-1].start()
+            # The next group is queued before this one ends, so that no worker waits for a group's last job.
+            while sum(len(batch.jobs) for batch in under_way[1:]) > 2 * coordinator.seats_in_use:
+                _finish(under_way.pop(0), keep=functions is not None)
+        for batch in under_way:
+            _finish(batch, keep=functions is not None)
     messages = list(dict.fromkeys(str(warning.message) for warning in caught))
     # A build exists to fill the cache, so a cache that took nothing is a failure, unless a bundle is the aim.
     problems = [message for message in messages if message.startswith("compilefarm ") and "the cache at" in message]
@@ -79,6 +85,12 @@ def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Job], floa
         if message not in problems or functions is not None:
             print(f"warning: {printable(message)}", file=sys.stderr)
     return jobs, time.perf_counter() - started, problems if functions is None else []
+
+
+def _finish(batch: "Batch", keep: bool) -> None:
+    batch.wait(batch.jobs)
+    for job in () if keep else batch.jobs:
+        job.jitted = job.signature = None
 
 
 def _save(functions: "dict[str, Function[..., Any]]", path: str) -> list[str]:

@@ -18,7 +18,7 @@ from .._workers.machines import Machine, Nowhere, Pool, Seat
 from .scheduler import Needs, Scheduler, Vacancy
 
 if TYPE_CHECKING:
-    from .._workers.cluster import Cluster
+    from .._workers.cluster.pool import ClusterPool
     from .._workers.pool import LocalPool
 
 _POLL = 0.05
@@ -58,13 +58,13 @@ class Coordinator:
         self._running: dict[Errand, Seat] = {}
         self._abandoned: set[Errand] = set()
         self._local: LocalPool | None = None
-        self._cluster: Cluster | None = None
+        self._cluster: ClusterPool | None = None
         self._nowhere = Nowhere(self._why_stranded)
         self._owner = os.getpid()
         if cluster is not None:
-            from .._workers import cluster as dask
+            from .._workers.cluster import pool
 
-            self._cluster = dask.Cluster(cluster, on_change=self._fill_seats)
+            self._cluster = pool.ClusterPool(cluster, on_change=self._fill_seats)
         _live.add(self)
 
     @property
@@ -92,6 +92,10 @@ class Coordinator:
     @property
     def lingers(self) -> bool:
         return self._linger > 0
+
+    @property
+    def seats_in_use(self) -> int:
+        return len(self._threads)
 
     def new_notices(self) -> list[str]:
         return self._cluster.new_notices() if self._cluster else []

@@ -81,8 +81,13 @@ class Program:
 
 
 def digest_options(options: Any) -> str:
+    return _digest_options(options.SerializeAsString())
+
+
+@functools.lru_cache(maxsize=256)
+def _digest_options(serialized: bytes) -> str:
     hasher = Hasher()
-    private.hash_options(hasher, options, strip_device_assignment=True)
+    private.hash_options(hasher, private.xla.CompileOptions.ParseFromString(serialized), strip_device_assignment=True)
     return hasher.hexdigest()
 
 

@@ -215,7 +215,9 @@ class Graph:
     def _installed(self, node: Node, value: Any, name: packages.Name) -> None:
         node.package, node.tracked = name[0], False
         node.add("installed", *name, len(packages.layers(value)))
-        if isinstance(value, type):
+        if isinstance(value, type) and name[0].startswith("compilefarm._"):
+            node.add(False)
+        elif isinstance(value, type):
             # What the user has added to an installed class. A worker's copy lacks it, so such a job goes local.
             registration = pytrees.registration(value) or ()
             patches = [member for cls in value.__mro__ if recipes.is_python_class(cls) for member in vars(cls).values()]

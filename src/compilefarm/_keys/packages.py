@@ -23,11 +23,15 @@ Name = tuple[str, str]
 # Installed things stay installed, and stay alive anyway, so a yes is remembered.
 _installed_modules: dict[str, Any] = {}
 _installed_names: dict[int, tuple[Any, Name]] = {}
+_holders: dict[tuple[int, bool], Name] = {}
 
 
 def namespace(module: ModuleType) -> dict[str, Any]:
     """`vars(module)`, without waking a lazy module."""
-    found: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    try:
+        found: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    except AttributeError:  # A cffi library only claims to be a module.
+        return {}
     return found
 
 
@@ -240,6 +244,8 @@ def layers(value: Any) -> list[Any]:
 
 def variable_holding(value: Any, anywhere: bool) -> Name | None:
     """The global of installed code that holds this object: in its class's module or, if asked, in any."""
+    if (known := _holders.get((id(value), anywhere))) and getattr(sys.modules.get(known[0]), known[1], None) is value:
+        return known
     own = type(value).__module__
     # Modules are listed in the order they finished importing, so the one that made the object comes first.
     for name in [own, *sys.modules.copy()] if anywhere else [own]:
@@ -247,7 +253,9 @@ def variable_holding(value: Any, anywhere: bool) -> Name | None:
         if isinstance(module, ModuleType):
             variables = namespace(module)
             if any(map(operator.is_, list(variables.values()), repeat(value))) and is_installed(name):
-                return name, next(key for key, held in variables.copy().items() if held is value)
+                found = name, next(key for key, held in variables.copy().items() if held is value)
+                _holders[id(value), anywhere] = found
+                return found
     return None
 
 

@@ -22,10 +22,12 @@ from .messages import Offer, Refused, Startup, Wants, connection, receive, send
 
 _PR_SET_PDEATHSIG = 1
 _BACKGROUND_NICENESS = 10
+_OBJECTS_PER_COLLECTION = 50_000  # Most of what tracing makes lives until its job ends.
 
 
 def serve(nursery: int, channel: Connection, stages: Connection) -> NoReturn:
     gc.freeze()  # A collection would otherwise write to, and so copy, every page of objects shared with the nursery.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     gc.enable()
 
     def announce(stage: str) -> None:

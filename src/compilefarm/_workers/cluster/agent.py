@@ -12,11 +12,11 @@ from typing import Any
 
 import distributed
 
-from .._digest import digest
-from .._keys import packages
-from . import launch, resources
-from .messages import Lost, Offer, Task, Wants
-from .pool import LocalPool, LocalSeat
+from ..._digest import digest
+from ..._keys import packages
+from .. import launch, resources
+from ..messages import Lost, Offer, Task, Wants
+from ..pool import LocalPool, LocalSeat
 
 # The caller decides these, since they shape an executable. Which devices are visible is up to each machine.
 CALLERS_VARIABLES = ("XLA_", "NPROC", "PJRT_")
@@ -33,7 +33,7 @@ _seats: dict[str, tuple[LocalSeat, float]] = {}  # Each with the time at which i
 @functools.cache
 def software() -> dict[str, str]:
     """What must be the same on two machines before either may open the other's messages."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py")))
     ours = {"Python": platform.python_version(), "compilefarm": f"build {digest(sources)[:8]}"}
     return ours | {top: packages.describe(top) for top in ("jax", "jaxlib")}
 

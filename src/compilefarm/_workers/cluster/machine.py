@@ -11,12 +11,12 @@ from typing import Any
 
 import distributed
 
-from .._cache import programs
-from .._cache.store import Store
-from .._digest import digest
-from .._errors import summary
+from ..._cache import programs
+from ..._cache.store import Store
+from ..._digest import digest
+from ..._errors import summary
+from ..messages import Built, Lost, Offer, Outcome, Refused, Task, Wants
 from . import agent
-from .messages import Built, Lost, Offer, Outcome, Refused, Task, Wants
 
 _serial = itertools.count()
 _LARGE = 1 << 16  # Bytes that are worth sending once, and not with each job.

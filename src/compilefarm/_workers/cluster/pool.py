@@ -8,16 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from .._errors import summary
-from .._keys.parts import contrast
+import distributed
 
-try:
-    import distributed
-except ImportError as error:
-    raise ImportError("cluster: Dask is not installed. Run: pip install 'compilefarm[dask]'") from error
-
+from ..._errors import summary
+from ..._keys.parts import contrast
 from . import agent
-from .dask_machine import DaskMachine
+from .machine import DaskMachine
 
 _CONNECTING = 4  # Seconds, as are the others.
 _POLL = 0.5
@@ -46,7 +42,7 @@ def _connect(cluster: Any) -> Any:
         ) from error
 
 
-class Cluster:
+class ClusterPool:
     """A thread keeps the list of machines up to date, and calls `on_change` after each look."""
 
     def __init__(self, cluster: Any, on_change: Callable[[], None]) -> None:
@@ -85,7 +81,6 @@ class Cluster:
         """Why jobs of this kind should no longer wait for the cluster, if that is so."""
         machines = self.machines()
         if any(machine.accepts(kind) for machine in machines):
-            self._deadline = None
             return None
         if self._is_lost or self._client.status != "running":
             self._tell(_LOST)
@@ -164,6 +159,8 @@ class Cluster:
         del self._greeters[address]
         if difference:
             self._note_misfit(address, None, difference)
+        else:
+            self._deadline = None
 
 
 def _misfit(names: list[str], difference: str) -> str:
