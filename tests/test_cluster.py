@@ -96,6 +96,11 @@ def test_machines_fill_the_callers_cache_and_take_its_routes(pair, farm, tmp_pat
     assert sorted(routes(twin)[0] for twin in twins) == ["retraced", "worker"]
 
 
+def test_importing_dask_changes_no_key(farm):
+    error = ValueError(3)  # Dask has exceptions pickled another way.
+    went(farm.compile_all(lambda a: a * error.args[0], (x,)), "worker")
+
+
 def test_a_crash_a_timeout_and_an_error_cost_their_jobs_and_no_dask_worker(pair, farm):
     functions = {
         "crash": lambda a: os.kill(os.getpid(), signal.SIGSEGV),

@@ -26,6 +26,9 @@ STANDS_FOR = {"compilefarm.Function": "_plain"}
 # Wrappers that sort arguments into traced and static, by the name of their type: the attribute that holds the jit.
 FILTERS = {"equinox._jit._JitWrapper": "_cached"}
 
+# Modules whose reducers for other people's types come and go with an import: Dask's, for this one. A worker has none.
+PASSING_REDUCERS = ("tblib.pickling_support",)
+
 # Importing these starts a backend, after which the nursery could not fork.
 START_A_BACKEND = ("blackjax",)
 

@@ -125,7 +125,8 @@ def recipe(value: Any) -> Recipe:
     if isinstance(getattr(kind, "__del__", None), types.FunctionType):
         raise TypeError("a copy's __del__ could release what the original still uses")
     is_users = packages.installed_name(kind) is None and is_python_class(kind)
-    if not is_users and (reducer := cloudpickle.Pickler.dispatch_table.get(kind)):
+    reducer = None if is_users else cloudpickle.Pickler.dispatch_table.get(kind)
+    if reducer and getattr(reducer, "__module__", None) not in libraries.PASSING_REDUCERS:
         return tuple(reducer(value))
     base, readable, hooked = _layout(kind) if is_users else _installed_layout(kind)
     if readable and (not hooked or (is_users and isinstance(value, enum.Enum))):
