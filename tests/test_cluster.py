@@ -23,6 +23,7 @@ from clusters import DaskProcesses, install
 from sandbox import is_running, until
 
 import compilefarm as cf
+from compilefarm._keys import dependencies
 from compilefarm._workers import outfit
 from compilefarm._workers.cluster import pool
 
@@ -125,6 +126,8 @@ def test_what_tracing_reads_there_must_be_the_callers(pair, farm, monkeypatch, t
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "lazy_gain", raising=False)
 
+    monkeypatch.setitem(dependencies.MACHINE_FACTS, "os.cpu_count", lambda: 999)
+
     def exits(a):
         return a * 5 if os.path.exists("only_here.txt") else sys.exit("no file")
 
@@ -134,6 +137,7 @@ def test_what_tracing_reads_there_must_be_the_callers(pair, farm, monkeypatch, t
         "environment variable DIFFERS": lambda a: a * int(os.environ["DIFFERS"]),
         "file only_here.txt": lambda a: a * int(Path("only_here.txt").read_text()),
         "existence of only_here.txt": exits,
+        "answer of os.cpu_count": lambda a: a * 5 + 0 * os.cpu_count(),
         "module lazy_gain": lambda a: a * importlib.import_module("lazy_gain").GAIN,
     }
     for function in farm.compile_all(same, (x,)):

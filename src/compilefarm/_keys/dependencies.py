@@ -33,6 +33,7 @@ _LABELS = {
     "cwd": "the working folder",
     "argv": "the command line",
     "module": "the module {}",
+    "machine": "the answer of {}",
     "memo": "a value in the lru_cache of {}",
 }
 UNREADABLE = "unreadable"
@@ -77,6 +78,13 @@ def _find(name: str) -> importlib.machinery.ModuleSpec | None:
     return next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
 
 
+# Functions whose answer is another on another machine, by name.
+MACHINE_FACTS: dict[str, Callable[[], Any]] = {
+    "os.cpu_count": os.cpu_count,
+    "os.sched_getaffinity": lambda: sorted(os.sched_getaffinity(0)),
+    "os.uname": lambda: os.uname(),
+    "socket.gethostname": lambda: os.uname().nodename,
+}
 _OBSERVERS: dict[str, Callable[[str], Any]] = {
     "variable": os.environ.get,
     "environment": lambda _: sorted(os.environ.items()),
@@ -87,6 +95,7 @@ _OBSERVERS: dict[str, Callable[[str], Any]] = {
     "cwd": lambda _: os.getcwd(),
     "argv": lambda _: list.copy(sys.argv),
     "module": _module,
+    "machine": lambda name: MACHINE_FACTS[name](),
 }
 
 

@@ -1,4 +1,4 @@
-"""Records, in a worker, what tracing reads: variables, files, folders and modules."""
+"""Records, in a worker, what tracing reads: variables, files, folders, modules and facts of the machine."""
 
 import contextlib
 import importlib
@@ -10,7 +10,7 @@ from typing import Any
 
 from .._jax import context
 from . import packages
-from .dependencies import UNREADABLE, Dependencies, observe
+from .dependencies import MACHINE_FACTS, UNREADABLE, Dependencies, observe
 
 # Reads on behalf of these never shape a program: they fetch source lines for messages, or start a backend.
 _BYSTANDERS = (
@@ -84,6 +84,10 @@ class Recorder:
             wrap(os, "stat", self._stat)
             wrap(os, "lstat", self._stat)
             wrap(importlib._bootstrap, "_gcd_import", self._dynamic_import)
+            for fact in MACHINE_FACTS:
+                module, _, attribute = fact.partition(".")
+                if hasattr(sys.modules.get(module), attribute):
+                    wrap(sys.modules[module], attribute, lambda *_, fact=fact: self._read("machine", fact))
             undo.callback(setattr, sys, "argv", sys.argv)
             sys.argv = _Arguments(sys.argv)
             wrap(_Arguments, "__getitem__", lambda *_: self._read("argv", ""))
