@@ -13,6 +13,13 @@ settings.load_profile("quick")
 pytest.register_assert_rewrite("checks")
 
 
+def pytest_collection_modifyitems(items):
+    """The quick tier leaves out the tests that start interpreters of their own."""
+    for item in items:
+        if {"box", "runs", "results", "report", "pytester", "saboteur", "home"} & set(item.fixturenames):
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -21,7 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import compilefarm as cf
-from compilefarm._jax import private
+from compilefarm._jax import capabilities
 from compilefarm._jax.signature import Signature
 
 leaves = st.sampled_from(
@@ -59,6 +59,7 @@ def outcome(function, args, kwargs):
         return type(error)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(options, st.lists(calls, min_size=1, max_size=3))
 def test_generated_calls_give_what_jit_gives(options, calls):
@@ -143,7 +144,9 @@ def test_threads_compile_each_signature_once(farm):
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_repeated_calls_stay_in_cpp_if_it_is_there(farm, monkeypatch, fast):
-    monkeypatch.setattr(private, "has_fast_calls", lambda: fast)
+    monkeypatch.setattr(
+        capabilities, "why_not", lambda name: "taken away" if name == "fast_call" and not fast else None
+    )
     weights = np.arange(3000.0)
 
     def f(tree, key, unused):

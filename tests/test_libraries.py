@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import farmed, identical, routes, x
+from checks import farmed, identical, need_nnx, routes, x
 from sandbox import ROOT
 
 import compilefarm as cf
@@ -25,6 +25,8 @@ def test_the_table_lists_every_typical_program():
 
 @pytest.mark.parametrize(("name", "cold", "warm"), TABLE)
 def test_the_table_of_routes_is_true(box, name, cold, warm):
+    if "nnx" in name:
+        need_nnx()
     box.script(
         (ROOT / "tests" / "typical" / f"{name}.py").read_text(),
         """

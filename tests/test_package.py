@@ -57,7 +57,7 @@ assert not {"jax", "numpy", "multiprocess", "dill"} & set(sys.modules)
 
 
 def test_private_jax_is_named_in_one_package():
-    private = re.compile(r"jax\._src|(from|import) jaxlib|private\.(?!missing|backend_started)\w+")
+    private = re.compile(r"jax\._src|(from|import) jaxlib|private\.(?!backend_started)\w+")
     users = {path.relative_to(SOURCE).parts[0] for path in SOURCE.rglob("*.py") if private.search(path.read_text())}
     assert users == {"_jax"}
 
@@ -74,4 +74,4 @@ def test_what_is_imported_is_what_is_declared():
     used = {name.partition(".")[0] for path in SOURCE.rglob("*.py") for name in imports(path)}
     declared |= {"pytest", "distributed"}  # Only pytest imports the plugin, and the other is an extra.
     declared.remove("flatbuffers")  # jax.export needs it to serialize, and does not require it.
-    assert used - {"", "numpy", *sys.stdlib_module_names} == declared
+    assert used - {"", "annotationlib", "numpy", *sys.stdlib_module_names} == declared

@@ -293,17 +293,3 @@ def test_nothing_outlives_the_parent_not_even_with_a_fork_of_it_alive(box, how):
         until(lambda: not any(map(is_running, family)), 10)
     finally:
         os.kill(fork, signal.SIGKILL)
-
-
-def test_an_untested_jax_warns_and_a_missing_private_name_leaves_the_work_to_jit(box):
-    box.script("""
-        from compilefarm._jax import private
-        jax.__version__ = "0.99.0"
-        private._NEEDED["make_jit"] = "jax._src.pjit:renamed"
-        with warns(UserWarning, match="not 0.99.0"):
-            function = cf.compile_all(lambda a: a * 2, (x,))
-        assert routes(function) == ["local"] and "jax._src.pjit.renamed" in function.reports[0].reason
-        with no_jax_compiles():
-            assert function(x).tolist() == [2, 4, 6]
-        assert function(x[:1]).shape == (1,)
-    """).run()

@@ -5,6 +5,7 @@ import os
 
 import jax
 import numpy as np
+import pytest
 
 x = np.array([1, 2, 3], np.float32)
 _compiles = []
@@ -65,3 +66,8 @@ def signers(log="tracers"):
             return [int(line) for line in file]
     except FileNotFoundError:
         return []
+
+
+def need_nnx():
+    """Flax NNX uses private names of JAX's, so a new JAX can leave it unable to import until Flax catches up."""
+    pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import jax
 
 from .. import _process
-from .._cache import programs
+from .._cache import programs, verdicts
 from .._cache.entry import Entry
 from .._coordinator import cached, local
 from .._coordinator.batch import Batch
 from .._coordinator.coordinator import Coordinator
 from .._coordinator.job import Job
 from .._errors import CompileError, Detour, summary
-from .._jax import context, portable, private, program
+from .._jax import capabilities, context, portable, program
 from .._jax.context import Context
 from .._jax.signature import Leaf, Signature, Static, parameter_names
 from .._keys.target import target
@@ -35,7 +35,7 @@ def save(functions: Mapping[str, Function[..., Any]], path: str | os.PathLike[st
     """
     if not isinstance(functions, Mapping) or not all(isinstance(name, str) for name in functions):
         raise TypeError("save: functions must be a dict whose keys are strings. Write {'name': function}.")
-    _require_known_jax("save")
+    _require("save", "export", *context.SERVING)
     for name, function in functions.items():
         if not isinstance(function, Function):
             raise TypeError(f"save: {name!r} is a {type(function).__name__}. Give what compile_all or jit returned.")
@@ -54,10 +54,11 @@ def save(functions: Mapping[str, Function[..., Any]], path: str | os.PathLike[st
     archive.write(os.fspath(path), {"target": target(), "functions": manifest}, members)
 
 
-def _require_known_jax(subject: str) -> None:
+def _require(subject: str, *needed: str) -> None:
     _process.refuse_if_forked(subject)
-    if name := private.missing():
-        raise RuntimeError(f"{subject}: jax {jax.__version__} lacks {name}. Upgrade compilefarm, or use an older JAX.")
+    verdicts.settle(None)
+    if lacking := capabilities.lacking(*needed):
+        raise RuntimeError(f"{subject}: {lacking}. Upgrade compilefarm, or use an older JAX.")
 
 
 def _describe(function: Function[..., Any], folder: str, _: None, members: dict[str, bytes]) -> dict[str, Any]:
@@ -192,7 +193,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Function[..., Any]]:
 
     On another CPU or JAX, the StableHLO is compiled in parallel, and kept in the cache.
     """
-    _require_known_jax("load")
+    _require("load", "export")
     path = os.fspath(path)
     manifest, members = archive.read(path)
     functions, jobs = {}, []
@@ -208,6 +209,8 @@ def load(path: str | os.PathLike[str]) -> dict[str, Function[..., Any]]:
         for number, (entry, variant) in enumerate(zip(described["jobs"], variants, strict=True)):
             jitted = dataclasses.replace(exported, variants=[variant]).jit()
             jobs.append((function, Job(name, jitted, variant.signature, number), entry, variant))
+    if capabilities.lacking(*context.SERVING):
+        return functions
     here = _placement(Context.current())
     cached.load_all(
         (job, members[f"{entry['files']}.wiring"], executable, entry["program"], [], (), variant.out_tree)

@@ -32,25 +32,28 @@ class _Plain:
             after_import("jax", self._hook)
 
     def _hook(self) -> None:
-        from .._jax import private
+        from .._cache import programs, verdicts  # noqa: F401  (Now, and not on whichever thread compiles first.)
+        from .._jax import capabilities, compiling
 
-        if name := private.missing():
-            warnings.warn(f"compilefarm caches nothing: this JAX lacks {name}. Upgrade compilefarm.", stacklevel=1)
-            return
-        from .._cache import programs  # noqa: F401  (Now, and not on whichever thread compiles first.)
-        from .._jax import compiling
-
+        if capabilities.why_not("program_cache"):
+            return verdicts.complain(self._tell)
         compiling.provide_by_default(self._provide)
         atexit.register(self.trim)
 
+    def _settle(self) -> None:
+        from .._cache import verdicts
+
+        verdicts.settle((self.store and self.store.folder) or False, self._tell)
+
     def _provide(self, program: "Program") -> Any:
         from .._cache import programs
-        from .._jax import compiling
+        from .._jax import capabilities, compiling
         from .._keys.target import program_key
 
         store, started = self.store, time.perf_counter()
+        self._settle()
         try:
-            if store is None or store.root is None or program.needs_jax():
+            if store is None or store.root is None or capabilities.why_not("program_cache") or program.needs_jax():
                 return self._leave_to_jax()
             name, key = program.name, program_key(program.parts(compiling.wants_names_in_keys()))
         except Exception:  # JAX may well compile what we cannot describe.
@@ -73,10 +76,13 @@ class _Plain:
 
     def _complain(self, store: Store) -> None:
         for complaint in store.new_complaints():
-            if self.tally:
-                self.tally.complaints.append(complaint)
-            else:
-                warnings.warn(complaint, stacklevel=1)
+            self._tell(complaint)
+
+    def _tell(self, complaint: str) -> None:
+        if self.tally:
+            self.tally.complaints.append(complaint)
+        else:
+            warnings.warn(complaint, stacklevel=1)
 
     def trim(self) -> None:
         if self.store and next(self._writes):

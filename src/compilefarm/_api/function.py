@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 import jax
 
 from .. import _process
+from .._cache import verdicts
 from .._coordinator.batch import Batch
 from .._coordinator.job import Job, Report
 from .._coordinator.scheduler import Urgency
@@ -93,6 +94,7 @@ class Function(Generic[_P, _R]):
 
     def _expect(self, specs: Sequence[Spec]) -> list[Job]:
         """Make a job for each distinct signature."""
+        verdicts.settle(self._origin.cache)
         for given in specs:
             spec = filters.inner_spec(self._plain, given)
             job = Job(self._name, self._jitted, None, len(self._jobs), example=spec, title=given._title)
@@ -131,6 +133,7 @@ class Function(Generic[_P, _R]):
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, list[Any]] | None:
         _process.refuse_if_forked(self._name)
+        verdicts.settle(self._origin.cache)
         if context.why_only_jit():
             return None
         self._begin()

@@ -9,13 +9,13 @@ import sys
 from typing import Any
 
 from .. import _process
-from .._cache import programs
+from .._cache import programs, verdicts
 from .._cache.entry import Entry
 from .._cache.store import resolve_folder
 from .._coordinator import cached
 from .._coordinator.job import Job
 from .._errors import Detour, summary
-from .._jax import private
+from .._jax import capabilities, context
 from .._keys.bindings import Bindings
 from .._keys.fingerprint import Fingerprint, fingerprint
 from .._keys.graph import Graph
@@ -37,8 +37,9 @@ def reduce(function: Function[..., Any]) -> tuple[Any, ...]:
     jobs = {index: job for index, job in function._finished_jobs().items() if job.program}
     buffers: dict[tuple[int, int], Any] = {}
     try:
-        if name := private.missing():
-            raise Detour(f"this JAX lacks {name}")
+        verdicts.settle(function._origin.cache)
+        if lacking := capabilities.lacking("jit_hook"):
+            raise Detour(lacking)
         cold, _ = _pack((function._plain, []), buffers)
     except Exception as error:
         raise pickle.PicklingError(
@@ -88,7 +89,9 @@ def restore(state: dict[str, Any]) -> Function[..., Any]:
             f"{name} was pickled by Python {'.'.join(map(str, state['python']))}, whose bytecode this one cannot run. "
             "Load it with that version, or use compilefarm.save, which needs no source."
         )
-    plain, ready = _arrive(name, state["attempts"])
+    verdicts.settle(state["origin"][0])
+    usable = not capabilities.lacking(*context.SERVING)
+    plain, ready = _arrive(name, state["attempts"] if usable else state["attempts"][-1:])
     function = Function._of(
         plain, state["key"], name, Origin(*state["origin"]), state["is_precompiled"] and bool(ready)
     )
@@ -112,7 +115,7 @@ def _arrive(name: str, attempts: list[dict[str, Any]]) -> tuple[Any, list[Any]]:
     """
     failure: Exception | None = None
     for attempt in attempts:
-        if attempt.get("target", target()) != target():
+        if "target" in attempt and attempt["target"] != target():
             continue
         for adopt in Adopt.EVERYTHING, Adopt.CLASSES:
             try:

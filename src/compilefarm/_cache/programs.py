@@ -53,7 +53,7 @@ class Supplier:
     def _load(self, program: Program) -> Any:
         self.entry = find(self._store, self.key)
         try:
-            return self.entry and program.load(unpack(self.entry))
+            return self.entry and program.load(self.entry.body())
         except Exception:  # XLA serializes some executables that it cannot load.
             return None
 

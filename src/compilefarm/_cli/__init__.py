@@ -60,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
         description="Run a program as python would, with every compile cached, and sum them up on stderr.",
     )
 
+    doctor = commands.add_parser("doctor", parents=[cache], help="show the versions, and try what this JAX can do")
+    doctor.add_argument("--json", action="store_true", help="print the same as JSON")
+
     upkeep = commands.add_parser("cache", parents=[cache], help="look after the cache")
     actions = upkeep.add_subparsers(dest="action", required=True, metavar="ACTION")
     actions.add_parser("info", parents=[cache], help="its folder, size and cap")

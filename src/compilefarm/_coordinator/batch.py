@@ -11,7 +11,7 @@ from typing import Any
 
 from .._cache.store import Store
 from .._errors import Detour
-from .._jax import private
+from .._jax import capabilities
 from .._jax.context import Context
 from .._keys import key
 from .._keys.dependencies import Checker, random_states
@@ -64,7 +64,7 @@ class Batch:
 
     def start(self) -> None:
         """Take each job's snapshot and set it on its way. Nothing is traced here until all the snapshots are taken."""
-        if private.missing():
+        if not any(job.signature for job in self.jobs):
             for job in self.jobs:
                 self.go_local(job, job.reason)
         else:
@@ -112,7 +112,7 @@ class Batch:
             cached.load(self, *hit)
         elif hit:
             hits.append(hit)
-        elif reason := self.coordinator.why_no_workers:
+        elif reason := self.coordinator.why_no_workers or capabilities.lacking("jit_hook"):
             raise Detour(history.because(self.store, job, self.surroundings, reason))
         elif self.options.forbid:
             job.reason = history.because(self.store, job, self.surroundings, "it is not in the cache")

@@ -16,7 +16,7 @@ from .._coordinator.coordinator import Coordinator, Next
 from .._coordinator.job import Job
 from .._coordinator.scheduler import Needs
 from .._errors import Detour, summary
-from .._jax import census, context, private, program
+from .._jax import capabilities, census, context, program
 from .._jax.census import Census
 from .._jax.context import Context
 from .._keys import key, packages
@@ -54,7 +54,7 @@ class _Errand:
 
 def examine(jobs: Sequence[Job], store: Store, coordinator: Coordinator, options: Options) -> list[Finding]:
     findings = [Finding(job, local=None if job.signature else job.reason) for job in jobs]
-    if private.missing():
+    if not any(job.signature for job in jobs):
         return findings
     observer, checker, surroundings = Observer(Context.current()), Checker(), key.surroundings(options.salt)
     by_function = defaultdict(list)
@@ -72,7 +72,7 @@ def examine(jobs: Sequence[Job], store: Store, coordinator: Coordinator, options
     outfitter, errands = functools.cache(lambda: Outfitter(observer, None, False, False)), []
     for group in by_function.values():
         try:
-            if reason := coordinator.why_no_workers:
+            if reason := coordinator.why_no_workers or capabilities.lacking("jit_hook"):
                 raise Detour(reason)
             for finding, (task, gpus) in zip(
                 group, outfitter().tasks([f.job for f in group], options.timeout), strict=True

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jaxlib.mlir import ir, passmanager
 
 from .._digest import Hasher, digest
 from . import private
@@ -36,8 +37,8 @@ class Program:
         with self.module.context:
             if not with_names:
                 bare = bare.clone(ip=False).operation
-                bare.attributes["sym_name"] = private.ir.StringAttr.get("program")
-                private.PassManager.parse("builtin.module(strip-debuginfo)").run(bare)
+                bare.attributes["sym_name"] = ir.StringAttr.get("program")
+                passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(bare)
             bare.write_bytecode(file=bytecode)
         return {
             "module": digest(bytecode.getbuffer()),
@@ -51,7 +52,7 @@ class Program:
         def visit(operation: Any) -> Any:
             if operation.name == "stablehlo.custom_call":
                 targets.add(operation.attributes["call_target_name"].value)
-            return private.ir.WalkResult.ADVANCE
+            return ir.WalkResult.ADVANCE
 
         self.module.operation.walk(visit)
         return sorted(targets)
@@ -72,10 +73,10 @@ class Program:
         """Whether compiling it does more than make an executable for this process, so that no cache may stand in."""
         options = "jax_dump_ir_to", "jax_enable_pgle", "jax_compilation_cache_expect_pgle"
         return (
-            any(private.options[name].value for name in options)
+            any(map(jax.config.values.get, options))
             or "--xla_dump_" in os.environ.get("XLA_FLAGS", "")
             or any(name.startswith("xla_dump_") for name, _ in self.options.env_option_overrides)
-            or isinstance(self.backend, private.CompileOnlyClient)
+            or self.backend.runtime_type == "compile_only_runtime"
             or jax.process_count() > 1
         )
 
@@ -87,35 +88,33 @@ def digest_options(options: Any) -> str:
 @functools.lru_cache(maxsize=256)
 def _digest_options(serialized: bytes) -> str:
     hasher = Hasher()
-    private.hash_options(hasher, private.xla.CompileOptions.ParseFromString(serialized), strip_device_assignment=True)
+    private.hash_options(hasher, private.CompileOptions.ParseFromString(serialized), strip_device_assignment=True)
     return hasher.hexdigest()
 
 
 def wants_names_in_keys() -> bool:
-    return bool(private.options["jax_compilation_cache_include_metadata_in_key"].value)
+    return bool(getattr(jax.config, "jax_compilation_cache_include_metadata_in_key", False))
 
 
 # Gives a program's executable, or None to leave it to JAX.
 Provider = Callable[[Program], Any]
 
 _thread = threading.local()
-_installing = threading.Lock()
-_stock_compile: Any = None
 _default: Provider | None = None
 
 
-def _intercept(backend: Any, module: Any, grid: Any, options: Any, callbacks: Any, devices: Any, *rest: Any) -> Any:
-    provider = getattr(_thread, "provider", None) or _default
-    loaded = provider and provider(Program(backend, module, options, callbacks, devices))
-    return _stock_compile(backend, module, grid, options, callbacks, devices, *rest) if loaded is None else loaded
+def _intercept(*args: Any, **kwargs: Any) -> Any:
+    loaded = None
+    if provider := getattr(_thread, "provider", None) or _default:
+        given = dict(zip(private.parameters("compile_or_get_cached"), args, strict=False)) | kwargs
+        names = "backend", "computation", "compile_options", "host_callbacks", "executable_devices"
+        loaded = provider(Program(*(given[name] for name in names)))
+    return private.compile_or_get_cached(*args, **kwargs) if loaded is None else loaded
 
 
+@functools.cache
 def _install() -> None:
-    global _stock_compile
-    with _installing:
-        if _stock_compile is None:
-            _stock_compile = private.compiler.compile_or_get_cached
-            private.compiler.compile_or_get_cached = _intercept
+    private.replace("compile_or_get_cached", _intercept)
 
 
 @contextlib.contextmanager
@@ -148,10 +147,11 @@ def serialize_as(loaded: Any, original: Callable[[], bytes]) -> None:
 
 @functools.cache
 def _patch_serializing() -> None:
-    stock = private.xla.Client.serialize_executable
+    client_class: Any = type(jax.local_devices()[0].client)
+    stock = client_class.serialize_executable
 
     def serialize_executable(client: Any, loaded: Any) -> Any:
         known = _originals.get(id(loaded))
         return known[1]() if known and known[0] == loaded.fingerprint else stock(client, loaded)
 
-    private.xla.Client.serialize_executable = serialize_executable
+    client_class.serialize_executable = serialize_executable

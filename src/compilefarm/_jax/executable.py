@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from . import private
+from .objects import is_keys
 from .signature import Signature
 
 _BOUND_TO_A_PROCESS = ("xla_executable", "backend", "device_list")
@@ -38,13 +39,13 @@ class Wiring(NamedTuple):
         return essence(self.fields["kept_var_idx"], self.constants)
 
     def load(self, data: bytes) -> Any:
-        options = private.xla.CompileOptions.ParseFromString(self.options)
-        options.device_assignment = private.xla.DeviceAssignment.create(np.array([[d.id for d in self.devices]]))
-        return deserialize(data, private.xla.DeviceList(self.devices), options, self.fields["host_callbacks"])
+        options = private.CompileOptions.ParseFromString(self.options)
+        options.device_assignment = private.DeviceAssignment.create(np.array([[d.id for d in self.devices]]))
+        return deserialize(data, private.DeviceList(self.devices), options, self.fields["host_callbacks"])
 
 
 def essence(kept: Iterable[int], constants: Iterable[Any]) -> Any:
-    return sorted(kept), [c if isinstance(c, private.KeyArray) else np.array(c) for c in constants]
+    return sorted(kept), [c if is_keys(c) else np.array(c) for c in constants]
 
 
 def deserialize(data: bytes, devices: Any, options: Any, callbacks: Sequence[Any]) -> Any:
@@ -56,10 +57,10 @@ def initialise(custom_calls: Iterable[str]) -> None:
     for target in custom_calls:
         with _initialising:
             if target.startswith("lapack_"):
-                private.lapack.initialize()
+                private.initialize_lapack()
             elif "hybrid_" in target:
-                private.lapack.initialize()
-                private.gpu_solver.initialize_hybrid_kernels()
+                private.initialize_lapack()
+                private.initialize_hybrid_kernels()
         if target.startswith(("cpu_csr_", "cusparse_", "hipsparse_")):
             importlib.import_module("jax.experimental.sparse")
 
@@ -77,7 +78,7 @@ class Executable:
         self._executable = private.Unloaded(
             xla_executable=loaded,
             backend=wiring.devices[0].client,
-            device_list=private.xla.DeviceList(wiring.devices),
+            device_list=private.DeviceList(wiring.devices),
             **wiring.fields,
         ).load()
 
@@ -105,10 +106,20 @@ class Executable:
         """What lets JAX's C++ dispatcher make such a call by itself, or None if it cannot."""
         if self._executable._mut:
             return None
-        out_tree = self.wiring.out_tree
-        return private.fastpath_data(self._executable, out_tree, arrays, results, (), (), None, self._constants)
+        offered = {
+            "executable": self._executable,
+            "out_tree": self.wiring.out_tree,
+            "args_flat": arrays,
+            "out_flat": results,
+            "effects": (),
+            "consts_for_constvars": (),
+            "pgle_profiler": None,
+            "const_args": self._constants,
+        }
+        wanted = private.parameters("fastpath_data")
+        return private.fastpath_data(**{name: value for name, value in offered.items() if name in wanted})
 
     @functools.cached_property
     def compiled(self) -> Any:
-        arguments = self._in_tree.unflatten([private.ArgInfo(*argument) for argument in self.wiring.arguments])
+        arguments = self._in_tree.unflatten([jax.stages.ArgInfo(*argument) for argument in self.wiring.arguments])
         return jax.stages.Compiled(self._executable, self._constants, arguments, self.wiring.out_tree)

@@ -3,11 +3,15 @@
 Stored pickles name the functions that make them, so those keep their names and parameters.
 """
 
+import contextlib
 import functools
+import inspect
+import sys
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Layout
 
 from . import devices, private
 
@@ -25,7 +29,11 @@ def function_of(jitted: Any) -> Any:
 
 
 def is_primitive(value: Any) -> bool:
-    return isinstance(value, private.Primitive)
+    return isinstance(value, type(jax.lax.sin_p))  # Importing its public name, in `jax.extend`, takes 40 ms.
+
+
+def is_keys(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def is_device(value: Any) -> bool:
@@ -40,52 +48,65 @@ def is_value(value: Any) -> bool:
 @functools.cache
 def _value_types() -> tuple[type, ...]:
     s = jax.sharding
-    described = s.Sharding, s.Mesh, s.AbstractMesh, s.AbstractDevice, s.PartitionSpec, private.ShapedArray
-    return *described, jax.tree_util.PyTreeDef, type(jax.random.key_dtype()), private.layout.Layout
+    described = s.Sharding, s.Mesh, s.AbstractMesh, s.AbstractDevice, s.PartitionSpec, jax.core.ShapedArray
+    return *described, jax.tree_util.PyTreeDef, type(jax.random.key_dtype()), Layout
 
 
 def recipe(value: Any) -> Recipe | None:
     """How to make this object again, in the form of `__reduce__`, if it is one of JAX's that needs telling."""
     kind = type(value)
-    if kind is private.PjitFunction:
-        fields = zip(value._jit_info._fields, value._jit_info, _plain_info(), strict=True)
-        options = {name: ours for name, ours, plain in fields if not name.startswith("fun_") and ours != plain}
+    if kind is type(_default_jit()):
+        fields = zip(value._jit_info._fields, value._jit_info, _default_jit()._jit_info, strict=True)
+        options = {name: ours for name, ours, usual in fields if not name.startswith("fun_") and ours != usual}
         extras = {name: extra for name, extra in vars(value).items() if name not in _WRAPPER_ATTRIBUTES}
         return make_jit, (value._fun, options), extras or None, None, None, set_attributes
-    if kind is private.ArrayImpl:
-        return make_array, (np.asarray(value), value.weak_type, value.sharding if value.committed else None)
-    if kind is private.KeyArray:
+    if isinstance(value, jax.core.Tracer | jax.Ref):
+        raise TypeError("its value exists only in this process")
+    if is_keys(value):
         return make_keys, (value._base_array, value._impl)
+    if isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype):
+        return make_array, (np.asarray(value), value.weak_type, value.sharding if value.committed else None)
     if kind is jax.tree_util.PyTreeDef:
         registry, nodes = value.__getstate__()
         return make_tree, (registry.__name__, *nodes)
     if is_device(value):
         return devices.at, devices.address(value)
-    if isinstance(value, private.xla.Client):
+    if _is_jaxlibs(kind, "Client"):
         return devices.client, (value.platform,)
-    if kind is private.xla.DeviceList:
+    if _is_jaxlibs(kind, "DeviceList"):
         return kind, (tuple(value),)
     if kind.__name__ == "XlaMetadata":  # It caches a hash of strings, which differs from process to process.
         return kind, (value.val,)
-    if isinstance(value, jax.core.Tracer | jax.Ref):
-        raise TypeError("its value exists only in this process")
-    if value is jax.config or isinstance(value, private.config.State):
+    if value is jax.config or isinstance(value, type(jax.default_device)):
         return make_option, (getattr(value, "name", None),)
     return None
 
 
+def _is_jaxlibs(kind: type, name: str) -> bool:
+    return kind.__name__ == name and kind.__module__.startswith("jaxlib")
+
+
 @functools.cache
-def _plain_info() -> Any:
-    jitted: Any = jax.jit(abs)
-    return jitted._jit_info
+def _default_jit() -> Any:
+    return jax.jit(abs)
 
 
 def make_jit(function: Any, options: dict[str, Any]) -> Any:
-    described = {
-        "fun_sourceinfo": private.fun_sourceinfo(function),
-        "fun_signature": private.fun_signature(function),
-    }
-    return private.make_jit(function, _plain_info()._replace(**described, **options))
+    signature = _signature(function)
+    source = jax.api_util.debug_info("jit", function, (), {}, signature=signature).func_src_info
+    info = _default_jit()._jit_info._replace(fun_sourceinfo=source, fun_signature=signature, **options)
+    return private.make_jit(function, info)
+
+
+def _signature(function: Any) -> inspect.Signature | None:
+    """It evaluates no annotation, since the globals of a function that is being unpickled are still to come."""
+    with contextlib.suppress(TypeError, ValueError):
+        if sys.version_info >= (3, 14):
+            import annotationlib
+
+            return inspect.signature(function, annotation_format=annotationlib.Format.STRING)
+        return inspect.signature(function)
+    return None
 
 
 def set_attributes(value: Any, attributes: dict[str, Any]) -> None:
@@ -95,16 +116,21 @@ def set_attributes(value: Any, attributes: dict[str, Any]) -> None:
 def make_array(data: Any, weak_type: bool, sharding: Any) -> Any:
     with jax.enable_x64(True), jax.set_mesh(None):
         array = jax.device_put(data, sharding)
-        return private.convert_element_type(array, array.dtype, weak_type=True) if weak_type else array
+        return weakened(array) if weak_type else array
+
+
+def weakened(array: Any) -> Any:
+    return jax.lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
 
 
 def make_keys(data: Any, impl: Any) -> Any:
-    return private.KeyArray(impl, data)
+    with jax.ensure_compile_time_eval():
+        return jax.random.wrap_key_data(data, impl=impl)
 
 
 def make_tree(registry: str, *nodes: Any) -> Any:
     tree = jax.tree_util.PyTreeDef.__new__(jax.tree_util.PyTreeDef)
-    tree.__setstate__((getattr(private.tree_util, registry), list(nodes)))
+    tree.__setstate__((getattr(sys.modules[jax.tree_util.default_registry.__module__], registry), list(nodes)))
     return tree
 
 

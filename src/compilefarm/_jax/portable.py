@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import devices, private
+from . import devices, objects, private
 from .executable import Wiring
 from .signature import Leaf, Signature
 
@@ -99,7 +99,7 @@ def call_exported(data: bytes, arrays: Sequence[Any], results: Sequence[Leaf]) -
     restored = []
     for value, leaf in zip(jax.export.deserialize(bytearray(data)).call(*arrays), results, strict=True):
         if leaf.weak_type:
-            value = private.convert_element_type(value, leaf.dtype, weak_type=True)
+            value = objects.weakened(value)
         if isinstance(leaf.sharding, jax.NamedSharding) and leaf.sharding.mesh.explicit_axes:
             value = jax.sharding.reshard(value, leaf.sharding)
         elif leaf.sharding is not None:

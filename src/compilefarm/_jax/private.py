@@ -1,118 +1,110 @@
-"""Every private JAX name that we use, each with its reason. Names resolve on first use."""
+"""Every private JAX name that we use, under the capability that is lost without it. Names resolve on first use.
+
+A function is listed with its parameters, since JAX changes those without renaming it. `?` marks one that only some
+versions have.
+"""
 
 import functools
 import importlib
+import inspect
 import re
 import sys
-import warnings
 from typing import Any
 
-OLDEST, NEWEST = (0, 10, 2), (0, 12, 1)
-
-_NEEDED = {
-    # Taking a jit object apart and making it again: its pickle loses both halves.
-    "make_jit": "jax._src.pjit:_cpp_pjit",
-    "PjitFunction": "jaxlib._jax:PjitFunction",
-    "fun_sourceinfo": "jax._src.api_util:fun_sourceinfo",
-    "fun_signature": "jax._src.api_util:fun_signature",
+NAMES = {
     # A call's signature, exactly as jit sees it.
-    "abstractify": "jax._src.core:shaped_abstractify",
-    "ShapedArray": "jax._src.core:ShapedArray",
-    "ArrayImpl": "jax._src.array:ArrayImpl",
-    "KeyArray": "jax._src.random.prng:PRNGKeyArray",
-    "is_default_layout": "jax._src.interpreters.pxla:is_default_layout",
-    "trace_state_clean": "jax._src.core:trace_state_clean",
-    # Captured arrays must arrive with their weak type, and primitives keep their rules in JAX's tables.
-    "convert_element_type": "jax._src.lax.lax:_convert_element_type",
-    "Primitive": "jax._src.core:Primitive",
-    # Pytree registrations travel with their classes.
-    "tree_util": "jax._src.tree_util",
-    "registrations": "jax._src.tree_util:_registry",
-    "registries": "jax._src.tree_util:_all_registries",
-    "tracing_registry": "jax._src.tree_util:tracing_registry",
-    # The parts of the caller's context that jax.config does not list.
-    "config": "jax._src.config",
-    "options": "jax._src.config:config._value_holders",
-    "config_ext": "jax._src.config:config_ext",
-    "trace_context_names": "jax._src.config:config_ext.trace_context_names",
-    "trace_epoch": "jax._src.config:pgle_profiling_runs",
-    "mesh": "jax._src.mesh",
-    "concrete_mesh": "jax._src.mesh:get_concrete_mesh",
-    "thread_resources": "jax._src.mesh:thread_resources",
-    "layout": "jax._src.layout",
-    # Lowering without rebuilding the arguments, and deciding where the executable comes from.
-    "resolve_and_lower": "jax._src.pjit:_resolve_and_lower",
-    "LoweringParameters": "jax._src.interpreters.mlir:LoweringParameters",
-    "DeviceMismatch": "jax._src.stages:DeviceAssignmentMismatchError",
-    "compiler": "jax._src.compiler",
-    "compile_or_get_cached": "jax._src.compiler:compile_or_get_cached",
-    "CompileOnlyClient": "jaxlib._jax:CompileOnlyPyClient",
-    "backend_compile": "jax._src.compiler:backend_compile_and_load",
-    "forget_compilations": "jax._src.interpreters.pxla:_cached_compilation.cache_clear",
-    # Program keys and the target.
-    "ir": "jax._src.lib.mlir:ir",
-    "PassManager": "jax._src.lib.mlir:passmanager.PassManager",
-    "hash_options": "jax._src.cache_key:_hash_serialized_compile_options",
-    "xla": "jax._src.lib:xla_client",
-    # Loading: the stock deserializer takes no callbacks and initialises no native library.
-    "Unloaded": "jax._src.interpreters.pxla:UnloadedMeshExecutable",
-    "ArgInfo": "jax._src.stages:ArgInfo",
-    "lapack": "jaxlib.cpu:_lapack",
-    "gpu_solver": "jax._src.lib:gpu_solver",
-    # Whether forking is still safe.
-    "backends": "jax._src.xla_bridge:_backends",
-}
-# Without these, calls are dispatched in Python: slower, and as right.
-_FOR_FAST_CALLS = {
-    "cpp_dispatcher": "jaxlib._jax:pjit",
-    "fastpath_data": "jax._src.pjit:_get_fastpath_data",
-    "CppCacheKeys": "jax._src.interpreters.pxla:JitGlobalCppCacheKeys",
-    "dispatch_registry": "jax._src.tree_util:dispatch_registry",
-    "shard_arg": "jax._src.interpreters.pxla:cc_shard_arg",
+    "signature": {
+        "tracing_registry": "jax._src.tree_util:tracing_registry",
+        "is_default_layout": "jax._src.interpreters.pxla:is_default_layout(curr_layout sharding aval)",
+        "trace_state_clean": "jax._src.core:trace_state_clean()",
+    },
+    # The parts of the caller's context that jax.config does not list, and a way to set them for one thread.
+    "context": {
+        "options": "jax._src.config:config._value_holders",
+        "Config": "jax._src.config:config_ext.Config",
+        "trace_context": "jax._src.config:trace_context",
+        "trace_context_names": "jax._src.config:config_ext.trace_context_names",
+    },
+    # Where `with mesh:`, which JAX has deprecated, keeps its mesh.
+    "legacy_mesh": {"thread_resources": "jax._src.mesh:thread_resources"},
+    # Deciding where an executable comes from, and keying it as JAX's own cache does.
+    "program_cache": {
+        "compile_or_get_cached": "jax._src.compiler:compile_or_get_cached"
+        "(backend computation devices? compile_options host_callbacks executable_devices)",
+        "backend_compile": "jax._src.compiler:backend_compile_and_load"
+        "(backend module executable_devices options host_callbacks)",
+        "hash_options": "jax._src.cache_key:_hash_serialized_compile_options"
+        "(hash_obj compile_options_obj strip_device_assignment)",
+        "CompileOptions": "jaxlib._jax:CompileOptions",
+    },
+    # The stock deserializer takes no callbacks and initialises no native library.
+    "load": {
+        "Unloaded": "jax._src.interpreters.pxla:UnloadedMeshExecutable",
+        "DeviceAssignment": "jaxlib._jax:DeviceAssignment",
+        "DeviceList": "jaxlib._jax:DeviceList",
+        "initialize_lapack": "jaxlib.cpu._lapack:initialize",
+        "initialize_hybrid_kernels": "jax._src.lib:gpu_solver.initialize_hybrid_kernels",
+    },
+    # JAX's C++ dispatcher, with our function to answer its misses.
+    "fast_call": {
+        "cpp_dispatcher": "jaxlib._jax:pjit",
+        "fastpath_data": "jax._src.pjit:_get_fastpath_data"
+        "(executable out_tree args_flat out_flat effects consts_for_constvars? pgle_profiler const_args)",
+        "CppCacheKeys": "jax._src.interpreters.pxla:JitGlobalCppCacheKeys",
+        "dispatch_registry": "jax._src.tree_util:dispatch_registry",
+        "shard_arg": "jax._src.interpreters.pxla:cc_shard_arg(x sharding layout)",
+    },
+    # A class can be registered only once, so a library's hooks must not register a half-made copy.
+    "user_pytrees": {"registries": "jax._src.tree_util:_all_registries"},
+    # Making a jit object from its parts: its pickle loses them.
+    "jit_hook": {"make_jit": "jax._src.pjit:_cpp_pjit(fun jit_info)"},
+    # Whether a backend has started, after which a fork would deadlock.
+    "fork": {"backends": "jax._src.xla_bridge:_backends"},
 }
 
 
-def _resolve(address: str) -> Any:
-    module, _, path = address.partition(":")
-    return functools.reduce(getattr, path.split(".") if path else (), importlib.import_module(module))
+def _parts(name: str) -> tuple[str, str, str | None]:
+    address = next(table[name] for table in NAMES.values() if name in table)
+    module, path, parameters = re.findall(r"(.*):([\w.]*)(\(.*\))?", address)[0]
+    return module, path, parameters[1:-1] if parameters else None
 
 
 def __getattr__(name: str) -> Any:
-    address = _NEEDED.get(name) or _FOR_FAST_CALLS.get(name)
-    if address is None:
+    if not any(name in table for table in NAMES.values()):
         raise AttributeError(name)
-    value = globals()[name] = _resolve(address)
+    module, path, _ = _parts(name)
+    value = globals()[name] = functools.reduce(getattr, path.split("."), importlib.import_module(module))
     return value
 
 
-def _first_missing(table: dict[str, str]) -> str | None:
-    for address in table.values():
-        try:
-            _resolve(address)
-        except (ImportError, AttributeError):
-            return address.replace(":", ".")
-    return None
+def fault(name: str) -> str | None:
+    """How this JAX differs from what the table says of a name, if it does."""
+    module, path, listed = _parts(name)
+    try:
+        value = getattr(sys.modules[__name__], name)
+        found = {} if listed is None else inspect.signature(value).parameters
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return f"it has no {module}.{path}"
+    known = (listed or "").split()
+    gone = [word for word in known if not word.endswith("?") and word not in found]
+    new = [word for word, p in found.items() if p.default is p.empty and not {word, f"{word}?"} & {*known}]
+    return f"{module}.{path} takes ({', '.join(found)})" if gone or new else None
 
 
 @functools.cache
-def missing() -> str | None:
-    """A private name that this JAX lacks, if there is one. The first call warns of an untested version."""
-    import jax
-
-    if not OLDEST <= tuple(map(int, re.findall(r"\d+", jax.__version__)[:3])) <= NEWEST:
-        oldest, newest = (".".join(map(str, version)) for version in (OLDEST, NEWEST))
-        warnings.warn(
-            f"compilefarm is tested with jax {oldest} to {newest}, not {jax.__version__}. Jobs that need something "
-            f"it lacks compile in this process. If that happens, upgrade compilefarm or install jax=={newest}.",
-            stacklevel=2,
-        )
-    return _first_missing(_NEEDED)
+def parameters(name: str) -> tuple[str, ...]:
+    return tuple(inspect.signature(getattr(sys.modules[__name__], name)).parameters)
 
 
-def has_fast_calls() -> bool:
-    return _first_missing(_FOR_FAST_CALLS) is None
+def replace(name: str, replacement: Any) -> None:
+    """Have JAX itself use this in place of a name. The name here goes on meaning the original."""
+    module, path, _ = _parts(name)
+    getattr(sys.modules[__name__], name)
+    setattr(sys.modules[module], path, replacement)
 
 
-def backend_started() -> bool:
-    """Whether a backend runs here. Takes no lock, so a fresh fork may ask."""
-    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+def backend_started() -> bool | None:
+    """Whether a backend runs here, or None if this JAX does not say. Takes no lock, so a fresh fork may ask."""
+    module, path, _ = _parts("backends")
+    backends = getattr(sys.modules.get(module), path, None)
+    return None if backends is None else bool(backends)

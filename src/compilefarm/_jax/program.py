@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from .._errors import Detour
-from . import private
 from .compiling import Program, Provider, providing
 from .executable import Wiring, essence
 from .signature import Signature
@@ -28,20 +27,10 @@ class Lowered:
     """A job after lowering. Unlike `jax.stages.Lowered`, it never puts placeholders in the user's pytrees."""
 
     def __init__(self, traced: Any) -> None:
-        low = traced.lojax
-        try:
-            self._computation = private.resolve_and_lower(
-                low._meta_tys_flat,
-                **low._params,
-                lowering_platforms=None,
-                lowering_parameters=private.LoweringParameters(),
-                pgle_profiler=None,
-            )
-        except private.DeviceMismatch:
-            traced.lower()  # This raises the error that users know.
-            raise
-        self._out_tree = low.out_tree
-        self._arguments = list(zip(low.jaxpr.in_avals, low._params["donated_invars"], strict=True))
+        traced._in_tree = jax.tree.structure(([0] * traced.in_tree.num_leaves, {}))
+        lowered = traced.lower()
+        self._computation, self._out_tree = lowered._lowering, lowered.out_tree
+        self._arguments = [(argument._aval, argument.donated) for argument in lowered.args_info[0]]
         # JAX hoists large constants as views of the user's arrays, which the user is free to change afterwards.
         self.constants = [c if isinstance(c, jax.Array) else np.array(c) for c in self._computation.const_args]
 
@@ -57,7 +46,9 @@ class Lowered:
             # Passing options, even none, keeps JAX from answering with what it compiled for this lowering before.
             unloaded = self._computation.compile({})._unloaded_executable
             if not seen:
-                private.forget_compilations()
+                from jax.extend.backend import clear_in_memory_compilation_cache
+
+                clear_in_memory_compilation_cache()
                 unloaded = self._computation.compile({})._unloaded_executable
         wiring = Wiring.of(unloaded, seen[0].options, self._arguments, self._out_tree, self.constants)
         return unloaded.xla_executable, wiring

@@ -1,6 +1,10 @@
 """Pytree registrations, read from one process and repeated in another."""
 
 import contextlib
+import functools
+import gc
+import inspect
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -8,26 +12,73 @@ from typing import Any
 
 import jax
 
-from . import private
+from . import capabilities, private
 
 _KEYS_NOT_KNOWN = "a key path was asked of {}, and JAX does not reveal how that class names its children"
+_HEAP_TYPE = 1 << 9
+
+# A registration never changes, and JAX keeps its class alive.
+_listings: dict[type, tuple[Any, ...]] = {}
+_registrations: dict[type, tuple[Any, ...]] = {}
+
+
+def is_node(cls: type) -> bool:
+    """Whether a class is registered. A named tuple is a node without being so."""
+    return jax.tree_util.is_tree_node(cls) and (not hasattr(cls, "_fields") or _listed(cls) is not None)
 
 
 def registration(cls: type) -> tuple[Any, ...] | None:
     """`("fields", data, meta)` for a registered dataclass, `("functions", flatten, unflatten)` for other nodes."""
-    entry = private.registrations.get(cls)
-    if entry is None:
+    if not is_node(cls):
         return None
-    flatten = entry.to_iter
-    captured = _captured_by(flatten)
-    if "meta_fields" in captured:
-        return "fields", captured["data_fields"], captured["meta_fields"]
-    return "functions", flatten, entry.from_iter
+    if lacking := capabilities.lacking("user_pytrees"):
+        raise TypeError(lacking)
+    if cls not in _registrations:
+        listed = _listed(cls) or ()
+        is_dataclass = all(isinstance(name, str) for name in listed)
+        count = _count_data_fields(cls, listed) if is_dataclass else 0
+        _registrations[cls] = ("fields", listed[:count], listed[count:]) if is_dataclass else ("functions", *listed)
+    return _registrations[cls]
+
+
+def functions_of(cls: type) -> tuple[Any, ...]:
+    """The functions that flatten and rebuild a class, if it was registered with any."""
+    listed = _listed(cls) if is_node(cls) and not capabilities.why_not("user_pytrees") else None
+    return tuple(filter(callable, listed or ()))
+
+
+def _listed(cls: type) -> tuple[Any, ...] | None:
+    """JAX has no way to read a registration back, but it must tell the garbage collector what it holds.
+
+    That list has each class twice, and then its two functions, or its data fields followed by its static ones.
+    """
+    if cls not in _listings:
+        _read_listings(len(gc.get_referents(jax.tree_util.default_registry)))
+    return _listings.get(cls)
+
+
+@functools.lru_cache(maxsize=1)
+def _read_listings(length: int) -> None:
+    held = gc.get_referents(jax.tree_util.default_registry)
+    starts = [at for at in range(len(held) - 1) if held[at] is held[at + 1] and isinstance(held[at], type)]
+    _listings.update((held[at], tuple(held[at + 2 : end])) for at, end in itertools.pairwise([*starts, len(held)]))
+
+
+def _count_data_fields(cls: Any, names: tuple[str, ...]) -> int:
+    if not names:
+        return 0
+    if inspect.isabstract(cls):  # It has no instances, so the answer only has to be the same in every process.
+        notes = [getattr(getattr(cls, "__dataclass_fields__", {}).get(name), "metadata", {}) for name in names]
+        return sum(note.get("pytree_node", True) and not note.get("static") for note in notes)
+    blank = next(base for base in cls.__mro__ if not base.__flags__ & _HEAP_TYPE).__new__(cls)
+    for name in names:
+        object.__setattr__(blank, name, None)
+    return len(list(jax.tree_util.flatten_one_level(blank)[0]))
 
 
 def _captured_by(function: Any) -> dict[str, Any]:
     """The closure of a function that JAX made while registering a class."""
-    if getattr(function, "__globals__", None) is not vars(private.tree_util) or not function.__closure__:
+    if getattr(function, "__module__", None) != jax.tree_util.default_registry.__module__ or not function.__closure__:
         return {}
     return {
         name: cell.cell_contents for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True)
@@ -48,14 +99,15 @@ class HeldRegistration:
 
 @contextlib.contextmanager
 def holding_registrations() -> Iterator[HeldRegistration]:
-    real, held, before = private.registries, HeldRegistration(), set(private.registrations)
-    private.tree_util._all_registries = (held,)
+    held = HeldRegistration()
+    if capabilities.why_not("user_pytrees"):  # Then no registered class travels, and there is nothing to hold.
+        yield held
+        return
+    private.replace("registries", (held,))
     try:
         yield held
     finally:
-        private.tree_util._all_registries = real
-        for cls in private.registrations.keys() - before:
-            del private.registrations[cls]
+        private.replace("registries", private.registries)
 
 
 def register(cls: Any, how: tuple[Any, ...], held: HeldRegistration, doubt: Callable[[str], None]) -> None:

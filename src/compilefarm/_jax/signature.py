@@ -22,8 +22,8 @@ class Leaf(NamedTuple):
 
     @staticmethod
     def of(value: Any, traced: bool = False) -> "Leaf":
-        aval = private.abstractify(value)
-        if type(aval) is not private.ShapedArray or isinstance(value, jax.core.Tracer) != traced:
+        aval = jax.api_util.shaped_abstractify(value)
+        if type(aval) is not jax.core.ShapedArray or isinstance(value, jax.core.Tracer) != traced:
             raise Detour(f"an argument is a {type(value).__name__}, not an array")
         if traced:
             return Leaf(aval.shape, aval.dtype, aval.weak_type)

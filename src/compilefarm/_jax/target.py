@@ -37,15 +37,21 @@ def _processor() -> str:
     return " ".join([platform.machine(), *model, "features", digest(" ".join(sorted(features)))[:12]])
 
 
-def target() -> dict[str, str]:
-    """Labelled parts. This starts the backend, since XLA's flags and the devices are fixed only then."""
-    device = jax.local_devices()[0]
+def versions() -> dict[str, str]:
     return {
         "Python": f"{sys.implementation.name} {platform.python_version()} on {sys.platform}",
         "jax": jax.__version__,
         "jaxlib": jaxlib.version.__version__,
+    }
+
+
+def target() -> dict[str, str]:
+    """Labelled parts. This starts the backend, since XLA's flags and the devices are fixed only then."""
+    device = jax.local_devices()[0]
+    return {
+        **versions(),
         "the backend": f"{device.client.platform} {' '.join(device.client.platform_version.split())}",
         "the device kind": f"{device.device_kind} {getattr(device, 'compute_capability', '')}".strip(),
         "the CPU": _processor(),
-        "XLA_FLAGS": digest_options(private.xla.CompileOptions()),
+        "XLA_FLAGS": digest_options(private.CompileOptions()),
     }

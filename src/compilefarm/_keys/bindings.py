@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import sys
+import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -15,7 +16,15 @@ ABSENT: Any = object()
 
 # The import system's notes on a module. They hold paths and the module's name, and travel without counting.
 MODULE_NOTES = ("__name__", "__file__", "__package__", "__path__", "__doc__", "__cached__")
-_NEVER_TRAVEL = ("__builtins__", "__spec__", "__loader__", "__warningregistry__", "__annotations__")
+_NEVER_TRAVEL = (
+    "__builtins__",
+    "__spec__",
+    "__loader__",
+    "__warningregistry__",
+    "__annotations__",
+    "__annotate__",
+    "__conditional_annotations__",
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -80,7 +89,7 @@ class Bindings:
         else:
             name = use.root
             holder = function.__globals__ if name in function.__globals__ else cast(Any, function).__builtins__
-            value = holder.get(name, ABSENT)
+            value = _resolved(holder.get(name, ABSENT))
         attributes = list(use.attributes)
         while attributes and (inner := self._enter(value, attributes[0], isinstance(use.root, Import))):
             if holder is not None:
@@ -104,7 +113,7 @@ class Bindings:
         if importing and dotted in self.absent:
             return namespace, ABSENT
         if attribute in namespace:
-            return namespace, namespace[attribute]
+            return namespace, _resolved(namespace[attribute])
         if packages.installed_home(namespace):
             try:
                 return namespace, getattr(value, attribute)  # Tracing would wake a lazy attribute, so do it first.
@@ -129,6 +138,11 @@ class Bindings:
             name = importlib.util.resolve_name(name, function.__globals__["__package__"])
         parts = name.split(".")
         return [".".join(parts[: count + 1]) for count in range(len(parts))]
+
+
+def _resolved(value: Any) -> Any:
+    """A lazy import, which Python has from 3.15 on, counts as what it imports."""
+    return value.resolve() if type(value) is getattr(types, "LazyImportType", None) else value
 
 
 def _free_variable(function: FunctionType, name: str) -> Any:

@@ -53,7 +53,7 @@ def _steps(code: CodeType) -> list[_Step]:
         if op.count("FAST") == 2:  # Python 3.13 fuses pairs of loads and stores.
             steps += [_Step(op.partition("_")[0] + "_FAST", value[0], start)]
             steps += [_Step("STORE_FAST" if op.endswith("STORE_FAST") else "LOAD_FAST", value[1], start)]
-        elif op not in ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL"):
+        elif op not in ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"):
             steps.append(_Step(op, value, start))
     return steps
 
@@ -76,9 +76,18 @@ def code_digest(code: CodeType) -> str:
     """Everything but the file, the lines and the columns."""
     shape = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     names = code.co_qualname, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    if "__firstlineno__" in code.co_names:
+        return digest(repr((shape, names, code.co_exceptiontable, list(_class_body(code)))))
     iterated = _iterated_sets(code) if any(isinstance(c, frozenset) for c in code.co_consts) else set()
     constants = [_spell(constant, id(constant) in iterated) for constant in code.co_consts]
     return digest(repr((shape, names, code.co_code, code.co_exceptiontable, constants)))
+
+
+def _class_body(code: CodeType) -> Iterator[tuple[str, str]]:
+    """From Python 3.13 on it stores its line number, and on 3.13.0 a tuple whose order follows the hash seed."""
+    for step, after in itertools.pairwise(_steps(code)):
+        if (after.op, after.value) not in [("STORE_NAME", "__firstlineno__"), ("STORE_NAME", "__static_attributes__")]:
+            yield step.op, _spell(step.value, after.op == "GET_ITER")
 
 
 def _iterated_sets(code: CodeType) -> set[int]:
@@ -135,7 +144,7 @@ def _imports(steps: Sequence[_Step]) -> Iterator[tuple[Use, _Step]]:
     for at, step in enumerate(steps):
         if step.op != "IMPORT_NAME":
             continue
-        names = steps[at - 1].value
+        names = steps[at - 1].value if isinstance(steps[at - 1].value, tuple) else None
         root = Import(step.value, steps[at - 2].value, binds_top=names is None)
         path: list[str] = []
         left = len(names or [step.value])
@@ -152,7 +161,8 @@ def _imports(steps: Sequence[_Step]) -> Iterator[tuple[Use, _Step]]:
 def _iterates_a_new_set(steps: Sequence[_Step]) -> bool:
     """Spots `for x in set(...)`, `for x in {...}` and `list(set(...))`, whose order follows the hash seed."""
     calls = {step.start for step in steps if step.op == "LOAD_GLOBAL" and step.value in ("set", "frozenset")}
-    for step, after in itertools.pairwise(steps):
+    setting_up = ("LOAD_FAST_AND_CLEAR", "SWAP", "BUILD_LIST", "BUILD_MAP")  # A comprehension, on Python 3.15.
+    for step, after in itertools.pairwise(step for step in steps if step.op not in setting_up):
         makes_set = step.op in ("BUILD_SET", "SET_UPDATE") or (step.op == "CALL" and step.start in calls)
         if makes_set and after.op == "GET_ITER":
             return True

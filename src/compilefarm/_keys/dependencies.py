@@ -11,13 +11,14 @@ import random
 import stat
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from .._digest import Hasher, digest
 from .._errors import Detour
-from . import packages
+from . import annotations, packages
 from .fingerprint import fingerprint
 from .graph import Graph
 
@@ -34,7 +35,7 @@ _LABELS = {
     "argv": "the command line",
     "module": "the module {}",
     "machine": "the answer of {}",
-    "memo": "a value in the lru_cache of {}",
+    "memo": "a value in the lru_cache or annotations of {}",
 }
 UNREADABLE = "unreadable"
 
@@ -113,7 +114,7 @@ def hold(dependencies: Dependencies) -> bool:
 
 
 def memos(objects: list[Any]) -> Dependencies:
-    """What the `lru_cache`s among a job's objects hold.
+    """What the `lru_cache`s among a job's objects hold, and the annotations that its functions have computed.
 
     A worker's start empty. If it computes a value that the parent holds differently, its answer is not the parent's.
     """
@@ -122,6 +123,8 @@ def memos(objects: list[Any]) -> Dependencies:
         if type(function) is functools._lru_cache_wrapper:
             for arguments, result in _held_by(function):
                 found[f"memo:{index} {_digest_of(arguments)} {function.__name__}"] = _digest_of(result)
+        elif type(function) is FunctionType and (computed := annotations.already_computed(function)):
+            found[f"memo:{index} annotations {function.__name__}"] = _digest_of(computed)
     return found
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from .._digest import Hasher, digest_bytes
 from .._jax import objects, pytrees
 from .._jax.signature import Leaf
-from . import libraries, makers, packages, recipes
+from . import annotations, libraries, makers, packages, recipes
 from .bindings import ABSENT, Binding, Bindings
 from .bytecode import code_digest, nested, reach
 
@@ -219,9 +219,10 @@ class Graph:
             node.add(False)
         elif isinstance(value, type):
             # What the user has added to an installed class. A worker's copy lacks it, so such a job goes local.
-            registration = pytrees.registration(value) or ()
             patches = [member for cls in value.__mro__ if recipes.is_python_class(cls) for member in vars(cls).values()]
-            node.add(bool(registration), *filter(packages.is_users_function, [*patches, *registration]))
+            node.add(
+                pytrees.is_node(value), *filter(packages.is_users_function, [*patches, *pytrees.functions_of(value)])
+            )
             node.tracked = bool(node.children)
 
     def _class(self, node: Node, cls: type) -> None:
@@ -250,16 +251,20 @@ class Graph:
         code, home = function.__code__, packages.installed_home(function.__globals__)
         node.package = home
         node.add("function", home, code_digest(code), function.__name__, function.__qualname__)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        closure = annotations.closure(function)
+        for name, cell in zip(code.co_freevars, closure or (), strict=True):
             label = "" if home else f"`{name}` in the closure of `{function.__qualname__}`"
             self._cells.setdefault(id(cell), (label, home is not None and home.startswith("jax.")))
-        node.add(function.__defaults__, function.__closure__)
+        node.add(function.__defaults__, closure)
         node.add_items((function.__kwdefaults__ or {}).items())
         node.add_items(vars(function).items())
         if home is None:
             node.name, node.label = code.co_qualname, f"the code or defaults of `{code.co_qualname}`"
-            node.add_items(function.__annotations__.items())
-            node.add(function.__doc__, *self.bindings.of_function(function))
+            notes = annotations.of_function(function)
+            node.add_items(notes.get("__annotations__", notes).items())
+            # A pickle may keep the receiver's classes, whose annotations then share no variable with its functions.
+            bindings = Bindings() if code.co_name == "__annotate__" else self.bindings
+            node.add(function.__doc__, *bindings.of_function(function))
             if any("__subclasses__" in body.co_names for body in nested(code)):
                 raise TypeError("it looks for subclasses, which may be defined anywhere")
             if reach(code).iterates_a_new_set:

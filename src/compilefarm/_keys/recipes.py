@@ -30,6 +30,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _VALUES = (tuple, frozenset, str, bytes, int, float, complex)
 _CONTAINERS = (list, set, dict, collections.OrderedDict)
 _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
+_MADE_BY_READING = ("__annotations__", "__annotations_cache__", "__annotate_func__")
 _SINGLE_DISPATCH = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 
 
@@ -45,8 +46,15 @@ def _context_variable(variable: contextvars.ContextVar[Any]) -> Recipe:
         return makers.context_variable, (variable.name,)
 
 
+def _forward_reference(reference: Any) -> Recipe:
+    return type(reference), (reference.__forward_arg__,)
+
+
 def _type_variable(variable: Any) -> Recipe:
-    value = (variable.__value__,) if hasattr(variable, "__value__") else ()
+    try:
+        value = (variable.__value__,) if hasattr(variable, "__value__") else ()
+    except NameError as error:  # An alias of a name that only type checkers see.
+        value = (error.name,)
     return makers.type_variable, (type(variable).__name__, variable.__name__, *value)
 
 
@@ -69,7 +77,8 @@ _RULES: dict[str, Callable[[Any], Recipe]] = {
     "weakref.ReferenceType": lambda reference: (weakref.ref, (reference(),)),
     "weakref.WeakKeyDictionary": lambda table: (weakref.WeakKeyDictionary, (), None, None, iter(table.items())),
     "weakref.WeakValueDictionary": lambda table: (weakref.WeakValueDictionary, (), None, None, iter(table.items())),
-    "typing.ForwardRef": lambda reference: (type(reference), (reference.__forward_arg__,)),
+    "typing.ForwardRef": _forward_reference,
+    "annotationlib.ForwardRef": _forward_reference,
     "typing.TypeVar": _type_variable,
     "typing.ParamSpec": _type_variable,
     "typing.TypeVarTuple": _type_variable,
@@ -203,11 +212,11 @@ def class_namespace(cls: type) -> dict[str, Any]:
     """A class's own attributes, less those that Python makes or keeps for itself."""
     own = (types.MemberDescriptorType, types.GetSetDescriptorType)
     return {
-        name: value
+        name: tuple(sorted(value)) if name == "__static_attributes__" else value  # Python 3.13.0 does not sort it.
         for name, value in vars(cls).items()
-        if name not in ("__slotnames__", "_abc_impl", "__firstlineno__")
-        and not (isinstance(value, own) and value.__objclass__ is cls)
-        and not (name == "__annotations__" and not value)  # Reading it creates it.
+        if name not in ("__slotnames__", "_abc_impl", "__firstlineno__", "__classdictcell__")
+        and not (isinstance(value, own) and value.__objclass__ in (cls, object))
+        and not (name in _MADE_BY_READING and not value)
     }
 
 

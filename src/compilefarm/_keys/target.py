@@ -16,14 +16,18 @@ from . import packages
 KEY_VERSION = "1"
 
 
+def builds() -> dict[str, str]:
+    """The versions of Python and JAX. Two builds of jaxlib or of a device plugin may share a version number."""
+    try:
+        found = [packages.identity(top) for top in ("jax", *_plugins()) if packages.is_installed(top)]
+    except Detour:  # Part of JAX is an editable install, so nothing built now can be vouched for later.
+        found = [os.urandom(16).hex()]
+    return jax_target.versions() | {"the build of JAX or its plugins": digest(" ".join(found))}
+
+
 @functools.cache
 def _target(backend: Any) -> dict[str, str]:
-    # Two builds of jaxlib or of a device plugin may share a version number.
-    try:
-        builds = [packages.identity(top) for top in ("jax", *_plugins()) if packages.is_installed(top)]
-    except Detour:  # Part of JAX is an editable install, so nothing built now can be vouched for later.
-        builds = [os.urandom(16).hex()]
-    return jax_target.target() | {"the build of JAX or its plugins": digest(" ".join(builds))}
+    return jax_target.target() | builds()
 
 
 def _plugins() -> list[str]:

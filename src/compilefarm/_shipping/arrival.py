@@ -66,6 +66,7 @@ def make_module(notes: dict[str, Any], names: tuple[str, ...], is_imported: bool
         dict.fromkeys(n for n in names if not n.startswith("__") or n == "__getattr__"),
     )
     vars(stub).update(notes, __builtins__=vars(builtins))
+    del stub.__spec__  # It has no loader, and linecache warns of a spec that is None.
     arrival.stubs.append(stub)
     if is_imported and arrival.install:
         sys.modules[name] = stub

@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 
 from .._jax import pytrees
-from .._keys import libraries, makers, packages, recipes
+from .._keys import annotations, libraries, makers, packages, recipes
 from .._keys.bindings import ABSENT, MODULE_NOTES, Binding, Bindings
 from . import arrival
 from .arrival import Arrival
@@ -169,8 +169,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         )
         if isinstance(home, _Recipe) and home.recipe[0] is arrival.make_module:
             self._unsent += self._bindings.of_function(function)
-            state["__annotations__"] = function.__annotations__
-        arguments = function.__code__, home, function.__name__, function.__closure__, _own_name(function)
+            state |= annotations.of_function(function)
+        arguments = function.__code__, home, function.__name__, annotations.closure(function), _own_name(function)
         return arrival.make_function, arguments, (state, dict(vars(function))), None, None, arrival.fill_function
 
     def _class(self, cls: type) -> Any:
@@ -184,7 +184,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         fields = {
             name: (field.type, {key: item for key, item in field.metadata.items() if isinstance(item, bool)})
             for name, field in namespace.get("__dataclass_fields__", {}).items()
-            if name in namespace.get("__annotations__", ())
+            if not any(getattr(base, "__dataclass_fields__", {}).get(name) is field for base in cls.__mro__[1:])
         }
         subclasses = recipes.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else []
         state = namespace, pytrees.registration(cls), subclasses

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import multiprocess
 
 from .. import _process
-from .._jax import private
+from .._jax import capabilities, private
 from .._keys import libraries, packages
 from . import launch, worker
 from .messages import connection
@@ -63,7 +63,7 @@ class _Nursery:
         status, *ends = map(connection, descriptors)
         with contextlib.suppress(EOFError, OSError):
             _preload(json.loads(status.recv_bytes()))
-            if sys.platform == "linux" and not private.backend_started():
+            if sys.platform == "linux" and private.backend_started() is False:
                 process = self._fork(ends, status)
             else:
                 process = launch.interpreter("worker", descriptors[1:], new_session=False)
@@ -124,5 +124,5 @@ def _preload(modules: list[str]) -> None:
 def main(parent: int, descriptor: int) -> NoReturn:
     _process.is_worker = True
     os.set_inheritable(descriptor, False)
-    private.missing()  # This imports all of JAX that a worker will need.
+    capabilities.losses()  # This imports all of JAX that a worker will need.
     _Nursery(socket.socket(fileno=descriptor), parent).serve()
