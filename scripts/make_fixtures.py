@@ -1,4 +1,4 @@
-"""Writes what this version stores, for tests/fixtures. Run it to add a new format; never replace an old one's files.
+"""Writes what the installed compilefarm stores, for tests/fixtures. Add files for a new format; never replace old ones.
 
 Usage: make_fixtures.py FOLDER
 """
@@ -26,17 +26,43 @@ def step(batch, rate, power):
     solved = jnp.linalg.solve(jnp.diag(batch["x"]), batch["x"] ** power)
     return {"y": solved * SETTINGS.gain + OFFSET, "rate": rate * weights()}
 """
+# It reaches an object of every kind that has a maker of its own, so that its pickle holds all the frozen names.
+EVERYTHING = """
+import contextvars, flax.ids, logging, os, sys, threading, typing, numpy as np
+@functools.singledispatch
+def double(value):
+    return 2 * value
+def make(gain):
+    return lambda: gain
+step.note, GAIN, TABLE = "an attribute", make(1), np.zeros(1 << 17, np.uint8)[::2]
+OTHERS = [
+    contextvars.ContextVar("v"), flax.ids.uuid(), logging.getLogger("model"), open(os.devnull, "w"), sys.stderr,
+    threading.Lock(), typing.TypeVar("T"), {1, 2}, jax.tree.structure([0]), jax.random.key(0),
+    jax.devices()[0], jax.devices()[0].client, double, jnp, jax.config._value_holders["jax_pprint_use_color"],
+]
+@functools.partial(jax.jit, static_argnames="power")
+def everything(batch, rate, power):
+    return step(batch, rate * GAIN() * bool(OTHERS) + int(TABLE[0]), power)
+"""
+SPEC = cf.Spec({"x": np.array([1, 2, 4], np.float32)}, 0.5, power=2)
+
+
+def model():
+    space = {"__name__": "model"}
+    exec(compile(SOURCE + EVERYTHING, "model.py", "exec"), space)
+    return space
 
 
 def main(folder):
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Keeps this machine's paths out of the files.
-    space = {"__name__": "model"}
-    exec(compile(SOURCE, "model.py", "exec"), space)
-    spec = cf.Spec({"x": np.array([1, 2, 4], np.float32)}, 0.5, power=2)
-    cf.compile_all(space["step"], spec, cache=folder / "cache")
-    function = cf.compile_all(space["step"], spec, cache=False)
-    cf.save({"step": function}, folder / f"jax-{jax.__version__}.bundle")
-    (folder / f"python-{sys.version_info.major}.{sys.version_info.minor}.pickle").write_bytes(pickle.dumps(function))
+    function = cf.compile_all(model()["everything"], SPEC, cache=folder / "cache")
+    assert function.reports[0].route == "worker", function.reports
+    bundle = folder / f"jax-{jax.__version__}.bundle"
+    cf.save({"step": function}, bundle)
+    functions = [cf.compile_all(model()["everything"], SPEC, cache=False), cf.load(bundle)["step"]]
+    (folder / f"names-python-{sys.version_info.major}.{sys.version_info.minor}.pickle").write_bytes(
+        pickle.dumps(functions)
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Several processes share one small cache while they are killed and its files are damaged. No answer may be wrong.
 
-In each round every client requests five functions at once. Meanwhile files are damaged, and one client, nursery
+In each round every client requests five functions at once. Meanwhile files are damaged, and one client, fork server
 or worker gets a SIGKILL. A client that died is replaced.
 """
 

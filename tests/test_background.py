@@ -11,9 +11,9 @@ from checks import routes, sign, signers, x
 from sandbox import finished, is_running, until
 
 import compilefarm as cf
-from compilefarm._cache.store import Store
-from compilefarm._coordinator import guesses
+from compilefarm._driver import guesses
 from compilefarm._jax.signature import Signature
+from compilefarm._storage.store import Store
 
 
 def gated(name):
@@ -33,9 +33,9 @@ def test_a_call_waits_for_its_own_job_which_moves_to_the_front(tmp_path, monkeyp
     (worker,) = until(signers)
     assert psutil.Process(worker).nice() == min(psutil.Process().nice() + 10, 19)
     assert not functions["a"].ready and routes(functions["a"]) == [None]
-    promote = type(functions["D"]._origin.farm).promote
+    promote = type(functions["D"]._pool).promote
     monkeypatch.setattr(
-        type(functions["D"]._origin.farm), "promote", lambda *args: (promote(*args), open("open", "w").close())
+        type(functions["D"]._pool), "promote", lambda *args: (promote(*args), open("open", "w").close())
     )
     assert functions["D"](x)[0] == ord("D")
     assert all(function.wait().ready for function in functions.values())

@@ -15,11 +15,11 @@ from checks import identical, routes, sign, signers, went, x
 from sandbox import ROOT, finished
 
 import compilefarm as cf
-from compilefarm._cache import eviction
-from compilefarm._cache.entry import Entry
-from compilefarm._cache.store import Store
 from compilefarm._jax import compiling, executable
-from compilefarm._keys import graph, key, packages, target
+from compilefarm._keys import graph, packages, snapshot, target
+from compilefarm._storage import eviction
+from compilefarm._storage.entry import Entry
+from compilefarm._storage.store import Store
 
 SCALE = 2.0
 
@@ -189,7 +189,8 @@ def test_jaxs_trace_caches_serve_nothing_stale(tmp_path, monkeypatch, workers):
     with cf.Farm(workers=workers, cache=tmp_path / "cache") as farm:
         for scale in 3.0, 4.0:
             monkeypatch.setitem(globals(), "SCALE", scale)
-            assert farm.compile_all(f, (x,))(x)[0] == 2 * scale
+            function = farm.compile_all(f, (x,))
+            assert (function(x)[0], routes(function)) == (2 * scale, ["worker" if workers else "local"])
 
 
 @pytest.mark.parametrize("size", [1, 5000])
@@ -198,7 +199,8 @@ def test_salt_and_retrace_for_what_no_key_sees(farm, size):
         return a[0] * np.full(size, time.time_ns() % 1_000_003, np.float32)
 
     first = farm.compile_all(f, (x,))(x)[0]
-    assert farm.compile_all(f, (x,))(x)[0] == first
+    again = farm.compile_all(f, (x,))
+    assert (again(x)[0], routes(again)) == (first, ["cached"])
     assert farm.compile_all(f, (x,), salt="again")(x)[0] != first
     assert farm.compile_all(f, (x,), retrace="always")(x)[0] != first
     with pytest.raises(cf.CompileError, match="another program"):
@@ -255,7 +257,7 @@ def test_processes_share_the_work_and_compile_each_program_once(box):
 def test_the_cap_holds_when_compile_all_returns(farm, monkeypatch):
     monkeypatch.setenv("COMPILEFARM_CACHE_SIZE", "30kB")
     functions = farm.compile_all([lambda a, k=k: a * k for k in range(12)], (x,))
-    assert [function(x)[0] for function in functions] == list(range(12))
+    assert [(function(x)[0], *routes(function)) for function in functions] == [(k, "worker") for k in range(12)]
     assert 0 < sum(path.stat().st_size for path in pathlib.Path("cache").rglob("*") if path.is_file()) <= 30_000
 
 
@@ -308,12 +310,12 @@ def test_a_hit_lists_no_folder_and_takes_no_lock(farm, monkeypatch):
 def test_a_captured_array_is_hashed_in_place_and_once_a_batch(monkeypatch, view):
     weights, hashed, original = view(np.ones((4000, 4000), np.float32)), [], graph.Graph._array
     monkeypatch.setattr(graph.Graph, "_array", lambda *args: hashed.append(args[2].size) or original(*args))
-    observer = key.Observer(key.Context.current())
+    observer = snapshot.Observer(snapshot.Context.current())
     functions = [jax.jit(lambda k=k: weights[k]) for k in range(5)]
     packages.identity("jax"), packages.identity("numpy")
     tracemalloc.start()
     for function in functions:
-        observer.snapshot(function, key.Signature.of(function, (), {})[0])
+        observer.snapshot(function, snapshot.Signature.of(function, (), {})[0])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert hashed.count(weights.size) == 1

@@ -85,7 +85,7 @@ PROGRAM = """
             os.wait()
             continue
         try:
-            from compilefarm._cache import verdicts
+            from compilefarm._storage import verdicts
             verdicts._PROBES_VERSION = str(number)
             if name:
                 spoil(name, how)

@@ -15,8 +15,8 @@ import pytest
 from checks import signers
 from sandbox import ROOT, Sandbox, finished, until
 
-from compilefarm._cache.entry import Entry
-from compilefarm._cache.store import Store
+from compilefarm._storage.entry import Entry
+from compilefarm._storage.store import Store
 
 MODULE = ["-m", "compilefarm"]
 MODEL = """\
@@ -121,7 +121,7 @@ def test_an_interrupted_build_resumes_and_a_timeout_points_to_explain(box):
 
 
 def test_a_job_that_runs_unusually_long_points_to_explain_once(farm, monkeypatch, caplog):
-    monkeypatch.setattr("compilefarm._coordinator.remote._UNUSUALLY_LONG", 0.2)
+    monkeypatch.setattr("compilefarm._driver.dispatch._UNUSUALLY_LONG", 0.2)
     farm.compile_all({"slow": lambda a: time.sleep(1.5) or a}, (1.0,))
     (message,) = caplog.messages
     assert message.startswith("slow: still") and "compilefarm explain" in message

@@ -23,9 +23,9 @@ from clusters import DaskProcesses, install
 from sandbox import is_running, until
 
 import compilefarm as cf
+from compilefarm._executors import tasks
+from compilefarm._executors.cluster import membership
 from compilefarm._keys import dependencies
-from compilefarm._workers import outfit
-from compilefarm._workers.cluster import pool
 
 pytestmark = pytest.mark.xdist_group("cluster")
 
@@ -190,8 +190,8 @@ def test_a_machine_with_other_packages_is_named_once_and_gets_the_other_jobs(pai
 
 
 def test_a_machine_with_another_target_takes_nothing(pair, monkeypatch):
-    ours = outfit.target()
-    monkeypatch.setattr(outfit, "target", lambda: ours | {"the CPU": "another", "the device kind": "H100"})
+    ours = tasks.target()
+    monkeypatch.setattr(tasks, "target", lambda: ours | {"the CPU": "another", "the device kind": "H100"})
     with cf.Farm(workers=0, cluster=pair.client) as farm, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         functions = [farm.compile_all(lambda a, k=k: a * k, (x,)) for k in (2, 3)]
@@ -221,11 +221,11 @@ def test_machines_that_join_late_or_are_lost_and_a_lost_scheduler_lose_no_job(tm
     ):
         warnings.simplefilter("always")
         with monkeypatch.context() as patch:
-            patch.setattr(pool, "PATIENCE", 0.1)
+            patch.setattr(membership, "PATIENCE", 0.1)
             assert farm.compile_all(abs, (x,)).reports[0].reason == "the cluster has no machine"
-        monkeypatch.setattr(pool, "PATIENCE", 300)
+        monkeypatch.setattr(membership, "PATIENCE", 300)
         dask.add("first")
-        until(farm._coordinator._cluster.machines)
+        until(farm._pool._cluster.machines)
 
         functions = farm.compile_all([times(k, log, gates[0]) for k in (2, 3)], (x,), wait=False)
         (victim,) = until(lambda: signers(log))
@@ -239,7 +239,7 @@ def test_machines_that_join_late_or_are_lost_and_a_lost_scheduler_lose_no_job(tm
         dask.add("second")
         assert [(function(x)[0], *routes(function)) for function in functions] == [(2, "worker"), (3, "worker")]
         dask.add("other")
-        until(lambda: len(farm._coordinator._cluster.machines()) == 2)
+        until(lambda: len(farm._pool._cluster.machines()) == 2)
 
         os.unlink(log)
         functions = farm.compile_all([times(k, log, gates[1]) for k in (4, 5)], (x,), wait=False)

@@ -10,7 +10,7 @@ import pytest
 from checks import routes, x
 from sandbox import FOUR_CPUS, Sandbox
 
-from compilefarm._workers import outfit
+from compilefarm._executors import tasks
 
 # Each is `(context, function, arguments)`.
 CASES = {
@@ -118,7 +118,7 @@ GPUS = [Gpu(0, 4), Gpu(1, 5), Gpu(2, 7)]
 
 def test_a_gpu_worker_sees_only_its_jobs_devices_and_never_preallocates(monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
-    some, every = outfit.startup({GPUS[2], GPUS[1]}, GPUS, False), outfit.startup(set(GPUS), GPUS, False)
+    some, every = tasks.startup({GPUS[2], GPUS[1]}, GPUS, False), tasks.startup(set(GPUS), GPUS, False)
     assert (some.options["jax_cuda_visible_devices"], some.devices) == ("5,7", (("gpu", 1), ("gpu", 2)))
     assert (every.options["jax_cuda_visible_devices"], every.devices) == ("all", None)
     assert {startup.variables["XLA_PYTHON_CLIENT_PREALLOCATE"] for startup in (some, every)} == {"false"}
@@ -127,12 +127,12 @@ def test_a_gpu_worker_sees_only_its_jobs_devices_and_never_preallocates(monkeypa
 def test_a_worker_that_sees_one_device_stands_in_for_the_parents(box):
     """CPU devices play the GPUs: the worker has one, which it numbers 0, for the parent's device 2."""
     box.script("""
-        from compilefarm._workers import outfit
-        real = outfit.startup
+        from compilefarm._executors import tasks
+        real = tasks.startup
         def narrowed(*arguments):
             startup = real(*arguments)
             return startup._replace(options=startup.options | {"jax_num_cpu_devices": 1}, devices=(("cpu", 2),))
-        outfit.startup = narrowed
+        tasks.startup = narrowed
         jax.config.update("jax_num_cpu_devices", 4)
         given = jax.device_put(x, jax.devices()[2])
         counters = [lambda a: a * jax.device_count(), lambda a: a * len(jax.local_devices())]
@@ -145,8 +145,8 @@ def test_a_worker_that_sees_one_device_stands_in_for_the_parents(box):
 
 
 def test_a_device_that_a_worker_cannot_open_sends_the_job_here(farm, monkeypatch):
-    real = outfit.startup
-    monkeypatch.setattr(outfit, "startup", lambda *args: real(*args)._replace(options={"jax_platforms": "rocm"}))
+    real = tasks.startup
+    monkeypatch.setattr(tasks, "startup", lambda *args: real(*args)._replace(options={"jax_platforms": "rocm"}))
     function = farm.compile_all(abs, (x,))
     assert routes(function) == ["local"] and "could not open the device" in function.reports[0].reason
 

@@ -1,8 +1,11 @@
 """What earlier releases stored still opens. `scripts/make_fixtures.py` wrote these files; they never change."""
 
+import functools
 import os
 import pickle
 import sys
+import tarfile
+import threading
 
 import jax
 import numpy as np
@@ -10,10 +13,15 @@ import pytest
 from sandbox import ROOT
 
 import compilefarm as cf
-from compilefarm._cache import eviction
-from compilefarm._cache.store import Store
-from compilefarm._jax.executable import Wiring
+from compilefarm import _format
+from compilefarm._jax.executable import CallingConvention
+from compilefarm._jax.signature import Static
+from compilefarm._keys import packages
+from compilefarm._keys.fingerprint import fingerprint
+from compilefarm._keys.graph import Graph
 from compilefarm._shipping import pickler
+from compilefarm._storage import eviction
+from compilefarm._storage.store import Store
 
 FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
 
@@ -24,7 +32,7 @@ def check(step):
 
 
 def test_cache_entries(monkeypatch):
-    """Their executables are for one CPU, so this reads all of each entry but does not load it."""
+    """Their executables are for one CPU, so this only reads them. The last test here makes some that must hit."""
     monkeypatch.setenv("COMPILEFARM_TRUST_CACHE", "1")
     store = Store(str(FIXTURES / "cache"))
     entries = [store.read(file.kind, os.path.basename(file.path)) for file in eviction.files(store.root)]
@@ -35,8 +43,8 @@ def test_cache_entries(monkeypatch):
         e for e in entries if programs.get(e.header.get("program"), {}).get("target", {}).get("jax") == jax.__version__
     ] or [None]
     if ours:
-        wiring = pickler.loads(ours.body())
-        assert type(wiring) is Wiring and wiring.out_tree.num_leaves == 2
+        convention = pickler.loads(ours.body())
+        assert type(convention) is CallingConvention and convention.out_tree.num_leaves == 2
 
 
 @pytest.mark.parametrize("version", ["0.10.2", "0.12.1"])
@@ -54,3 +62,63 @@ def test_pickles():
     check(step)
     step.clear_cache()
     check(step)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_pickle_with_every_frozen_name():
+    path = FIXTURES / f"names-python-{sys.version_info.major}.{sys.version_info.minor}.pickle"
+    if not path.exists():
+        pytest.skip("a pickle is for one version of Python")
+    data = path.read_bytes()
+    assert [
+        name for module, name in _format.PRESENT_NAMES if not (module.encode() in data and name.encode() in data)
+    ] == []
+    for function in pickle.loads(data):
+        check(function)
+
+
+def test_every_frozen_name_is_there_and_is_stored_as_it_was():
+    assert len(_format.PRESENT_NAMES) == 39
+    for stored in _format.PRESENT_NAMES:
+        found = packages.lookup(*stored)
+        assert packages.installed_name(found) == stored
+        data = pickler.dumps(found)
+        assert pickler.loads(data) is found and all(part.encode() in data for part in stored)
+
+
+def test_a_fingerprint_is_what_the_release_made_it():
+    """Stored pickles hold fingerprints, and refer to objects by their places in the walk."""
+    shared, call = [1.5, "text"], functools.partial(max, {1, 2})
+    value = {"static": Static(0, int, 3), "twice": (shared, shared), "lock": threading.Lock(), "call": call}
+    assert fingerprint(Graph(), {"value": value}).digest == "2bfe8ae29b4f08903553e20cc8407d8a"
+    space = {"__name__": "model"}
+    exec("K = 2\nclass C:\n def k(self): return K\ndef f(a, c=C()): return a * c.k()", space)
+    by_python = {(3, 11): "6f86eb751fcd1ac535f70fc2d64845d1", (3, 12): "6588e2e9e17aece8213caabf6dc1f9c2"}
+    if expected := by_python.get(sys.version_info[:2]):
+        assert fingerprint(Graph(), {"f": space["f"]}).digest == expected
+
+
+@pytest.mark.skipif(jax.__version__ not in ("0.10.2", "0.12.1"), reason="the release does not run on this JAX")
+def test_what_the_release_stores_on_this_machine_hits(box):
+    """Executables are for one CPU, so the fixture is the release's own source, which writes the files here."""
+    with tarfile.open(FIXTURES / "release.tar.xz") as archive:
+        archive.extractall(box.home / "release", filter="data")
+    box.script("""
+        import pathlib, make_fixtures
+        assert "release" in cf.__file__
+        make_fixtures.main(pathlib.Path("."))
+    """).run(PYTHONPATH=f"{box.home / 'release'}{os.pathsep}{box.environment()['PYTHONPATH']}")
+    box.script("""
+        import glob, pickle, xla_log
+        from make_fixtures import SPEC, model
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+        everything = model()["everything"]
+        open("compilers", "w").close()
+        functions = [cf.compile_all(everything, SPEC, cache="cache"), cf.load(glob.glob("*.bundle")[0])["step"]]
+        functions += pickle.load(open(glob.glob("*.pickle")[0], "rb"))
+        for function in functions:
+            assert function(*SPEC.args, **SPEC.kwargs)["y"].tolist() == [2, 5, 10]
+            print(*routes(function))
+        assert not signers("compilers")
+    """)
+    assert box.run().stdout.split() == ["cached"] * 4

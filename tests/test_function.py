@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import identical, no_jax_compiles, routes, sign, signers, went, x
+from checks import farmed, identical, no_jax_compiles, routes, sign, signers, went, x
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -65,7 +65,9 @@ def outcome(function, args, kwargs):
 def test_generated_calls_give_what_jit_gives(options, calls):
     ours, theirs = cf.jit(mixer, **options), jax.jit(mixer, **options)
     for args, kwargs in calls * 2:
-        identical(outcome(ours, args, kwargs), outcome(theirs, args, kwargs))
+        identical(outcome(ours, args, kwargs), answer := outcome(theirs, args, kwargs))
+        if not isinstance(answer, type):
+            farmed(ours)
 
 
 def test_it_decorates_functions_and_methods_and_looks_like_what_it_wraps(farm):
@@ -109,6 +111,7 @@ def test_debug_nans_works_before_and_after_the_fast_path_is_set(farm):
         with jax.debug_nans(True), pytest.raises(FloatingPointError):
             function(-x)
         function(x), function(x)
+    assert routes(function) == ["worker"]
 
 
 def test_the_context_of_the_call_picks_the_executable(farm):
@@ -226,7 +229,7 @@ def test_a_fork_gets_an_error_whatever_it_calls(box):
             for use in lambda: function(x), lambda: cf.jit(abs)(x), lambda: cf.compile_all(abs, (x,)), lambda: pickle.loads(packed):
                 with raises(RuntimeError, match="forked.*spawn"):
                     use()
-            sys.modules["compilefarm._coordinator.coordinator"]._close_all()  # As at exit, where JAX itself would crash.
+            sys.modules["compilefarm._executors.pool"]._close_all()  # As at exit, where JAX itself would crash.
             os._exit(5)
         assert os.waitstatus_to_exitcode(os.wait()[1]) == 5
         went(cf.compile_all(jnp.cos, (x,)), "worker")

@@ -9,7 +9,19 @@ from sandbox import ROOT
 import compilefarm as cf
 
 SOURCE = ROOT / "src" / "compilefarm"
-LAYERS = ["_cli", "_pytest", "_api", "_diagnosis", "_coordinator", "_workers", "_shipping", "_cache", "_keys", "_jax"]
+LAYERS = [
+    "_cli",
+    "_pytest",
+    "_api",
+    "_diagnosis",
+    "_driver",
+    "_executors",
+    "_steps",
+    "_shipping",
+    "_storage",
+    "_keys",
+    "_jax",
+]
 
 
 def imports(path):

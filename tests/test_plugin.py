@@ -144,7 +144,7 @@ def test_xdist_compiles_each_program_once_on_a_shared_budget_and_sums_up_once(bo
         assert jax.jit(lambda a: a + 1)(np.ones(size)).dtype == "float64"
 
     def test_workers(compile_farm):
-        assert compile_farm._coordinator.workers == 1
+        assert compile_farm._pool.workers == 1
     """.replace("compiled(x)[0]", "np.asarray(compiled(x))[0]"),
     )
     for compiles, traces, headline in (2, 6, r"\d+ hits, [2-8] compiles"), (0, 0, "20 hits, 0 compiles"):

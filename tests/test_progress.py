@@ -4,7 +4,7 @@ import time
 import pytest
 from checks import x
 
-from compilefarm._coordinator import progress
+from compilefarm._driver import progress
 
 
 class Terminal(io.StringIO):

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from compilefarm._coordinator.scheduler import WORKERS_PER_GPU, Needs, Scheduler, Urgency, Vacancy
-from compilefarm._workers import resources
+from compilefarm._executors import resources
+from compilefarm._executors.scheduler import WORKERS_PER_GPU, Needs, Scheduler, Urgency, Vacancy
 
 PLENTY = 1 << 50
 

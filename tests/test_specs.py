@@ -80,16 +80,16 @@ def test_a_jit_object_keeps_its_options(farm):
 
 
 def test_spec_data_stays_in_the_parent(farm, monkeypatch):
-    from compilefarm._workers import pool
+    from compilefarm._executors import host
 
-    sizes, send = [], pool.send
+    sizes, send = [], host.send
 
     def measured(connection, message):
         if parcel := getattr(message, "parcel", None):
             sizes.append(len(parcel.data) + sum(len(buffer.raw()) for buffer in parcel.buffers))
         send(connection, message)
 
-    monkeypatch.setattr(pool, "send", measured)
+    monkeypatch.setattr(host, "send", measured)
     big = np.ones(5_000_000, np.float32)
     farmed(farm.compile_all(lambda a, b: a + b["w"], (big, {"w": jnp.asarray(big)})))
     assert 0 < max(sizes) < 20_000

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sandbox import finished
 
-from compilefarm._cache import eviction
-from compilefarm._cache.entry import Damaged, Entry
-from compilefarm._cache.sizes import format_size, parse_size
-from compilefarm._cache.store import Store, resolve_folder
+from compilefarm._storage import eviction
+from compilefarm._storage.entry import Damaged, Entry
+from compilefarm._storage.sizes import format_size, parse_size
+from compilefarm._storage.store import Store, resolve_folder
 
 headers = st.dictionaries(st.text(), st.none() | st.integers() | st.text() | st.lists(st.text()), max_size=4)
 
@@ -181,7 +181,7 @@ def test_a_lock_excludes_threads_and_leaves_no_file(store):
 def test_a_killed_holder_blocks_nobody_though_its_fork_lives(box):
     program = """
 import os, sys
-from compilefarm._cache.store import Store
+from compilefarm._storage.store import Store
 with Store(os.environ["COMPILEFARM_CACHE"]).lock("k", wait=True):
     if not os.fork():
         print("held", flush=True)

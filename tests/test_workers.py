@@ -15,7 +15,7 @@ from checks import farmed, identical, no_jax_compiles, routes, sign, signers, we
 from sandbox import FOUR_CPUS, PRELUDE, finished, is_running, until
 
 import compilefarm as cf
-from compilefarm._workers import pool
+from compilefarm._executors import host
 
 SMOKE = """
     class Model:
@@ -107,7 +107,7 @@ def test_the_workloads_cold_and_then_warm(box, name, count):
         for function in functions.values():
             went(function, *sys.argv[1:])
         if sys.argv[1] == "cached":
-            assert "compilefarm._workers.pool" not in sys.modules
+            assert "compilefarm._executors.host" not in sys.modules
             identical(answers, [(f if hasattr(f, "lower") else jax.jit(f))(*args) for f, args in jobs.values()])
     """)
     box.run("worker", "retraced", **FOUR_CPUS)
@@ -186,7 +186,7 @@ def test_a_set_is_iterated_in_the_parents_order(farm):
     assert made().tolist() == [int(name[5:]) for name in set(sorted(names))]  # noqa: C414
 
 
-def test_equal_programs_compile_once_and_keep_their_own_wiring(farm):
+def test_equal_programs_compile_once_and_keep_their_own_convention(farm):
     def first(a, b):
         return a * 2
 
@@ -234,12 +234,12 @@ def test_a_farm_keeps_small_workers_and_replaces_large_ones(tmp_path, monkeypatc
         assert psutil.Process(worker).memory_full_info().uss < 150e6
         farm.compile_all(lambda a: (vars(importlib.import_module("wave")).update(w=np.ones(25_000_000)), a)[1], (x,))
         until(lambda: not is_running(worker))
-        monkeypatch.setattr(pool, "_RECYCLE_ABOVE", 0)
+        monkeypatch.setattr(host, "_RECYCLE_ABOVE", 0)
         farm.compile_all([signing(k) for k in (3, 4)], (x,))
         assert len(set(signers())) == 3
 
 
-def test_a_worker_or_nursery_killed_while_idle_costs_nothing(tmp_path, monkeypatch):
+def test_a_worker_or_fork_server_killed_while_idle_costs_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with cf.Farm(workers=1, cache=False) as farm:
         for k, victim in enumerate([lambda worker: worker, psutil.Process.parent, None]):
@@ -249,17 +249,17 @@ def test_a_worker_or_nursery_killed_while_idle_costs_nothing(tmp_path, monkeypat
                 until(lambda: not is_running(signers()[-1]))
 
 
-def test_a_nursery_that_is_slow_to_be_seen_dead_is_replaced(tmp_path, monkeypatch):
+def test_a_fork_server_that_is_slow_to_be_seen_dead_is_replaced(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with cf.Farm(workers=1, cache=False) as farm:
-        nursery, _ = farm._coordinator._local._nursery
-        nursery.kill()
-        nursery.wait()
-        monkeypatch.setattr(nursery, "poll", lambda: None)
+        server, _ = farm._pool._host._fork_server
+        server.kill()
+        server.wait()
+        monkeypatch.setattr(server, "poll", lambda: None)
         went(farm.compile_all(signing(1), (x,)), "worker")
 
 
-def test_workers_are_fresh_interpreters_once_the_nursery_has_a_backend(box):
+def test_workers_are_fresh_interpreters_once_the_fork_server_has_a_backend(box):
     box.write("site-packages/eager.py", "import jax.numpy as jnp\nONE = jnp.ones(())\ndef one(): return ONE")
     box.script("""
         sys.path.append("site-packages")

@@ -26,19 +26,19 @@ def record(workload):
 
 
 def makespan(times, workers, remembered):
-    """On machines of 16 seats."""
-    from compilefarm._coordinator.scheduler import Needs, Scheduler, Vacancy
+    """On machines of 16 slots."""
+    from compilefarm._executors.scheduler import Needs, Scheduler, Vacancy
 
     scheduler = Scheduler()
     for job, seconds in enumerate(times):
         scheduler.add(job, Needs(seconds) if remembered else Needs())
-    seats, end = [(0.0, seat, -1) for seat in range(workers)], 0
-    while seats:
-        end, seat, finished = heapq.heappop(seats)
+    slots, end = [(0.0, slot, -1) for slot in range(workers)], 0
+    while slots:
+        end, slot, finished = heapq.heappop(slots)
         if finished >= 0:
             scheduler.finish(finished)
-        if (job := scheduler.take(end, Vacancy(seat // 16, 16, PLENTY))) is not None:
-            heapq.heappush(seats, (end + times[job], seat, job))
+        if (job := scheduler.take(end, Vacancy(slot // 16, 16, PLENTY))) is not None:
+            heapq.heappush(slots, (end + times[job], slot, job))
     return end
 
 
@@ -71,7 +71,7 @@ def main(options):
     row(["workload", "thread pool, 16 cores", "compilefarm, 16 cores", "speed over the thread pool"], heading=True)
     ratios = []
     for workload, jobs in recorded.items():
-        # Both import the workload, and our nursery does so again. The parent's key for each job is serial.
+        # Both import the workload, and our fork server does so again. The parent's key for each job is serial.
         importing = min(import_time(workload) for _ in range(options.repeats))
         theirs = importing + threaded(jobs, 16)
         ours = (

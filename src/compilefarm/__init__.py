@@ -16,7 +16,7 @@ if _typing.TYPE_CHECKING:
     from ._api.jit import jit
     from ._api.spec import Spec
     from ._api.surprises import no_compile
-    from ._coordinator.job import Report
+    from ._driver.job import Report
     from ._errors import CompileError
 
 __all__ = [
@@ -38,7 +38,7 @@ _HOMES = {
     "CompileError": "._errors",
     "Farm": "._api.farm",
     "Function": "._api.function",
-    "Report": "._coordinator.job",
+    "Report": "._driver.job",
     "Spec": "._api.spec",
     "compile_all": "._api.farm",
     "enable": "._api.enable",

@@ -24,8 +24,8 @@ class CompileError(Exception):
         return "\n".join([f"{count} function{'' if count == 1 else 's'} could not be compiled:", *lines])
 
 
-class Detour(Exception):
-    """A job cannot take the route it is on. The message says why, and becomes its report's reason."""
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
 
 
 def summary(error: BaseException) -> str:

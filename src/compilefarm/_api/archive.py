@@ -7,14 +7,15 @@ import os
 import zipfile
 from typing import Any
 
-_FORMAT = 1
+from .._format import BUNDLE_VERSION
+
 _MANIFEST = "manifest.json"
 
 
 def write(path: str, manifest: dict[str, Any], members: dict[str, bytes]) -> None:
     """A reader sees the old file or the whole new one."""
     checksums = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
-    text = json.dumps({"compilefarm bundle": _FORMAT, **manifest, "sha256": checksums}, indent=1)
+    text = json.dumps({"compilefarm bundle": BUNDLE_VERSION, **manifest, "sha256": checksums}, indent=1)
     target = os.path.realpath(path)
     unfinished = f"{target}.{os.urandom(4).hex()}.tmp"
     try:
@@ -38,7 +39,7 @@ def read(path: str) -> tuple[dict[str, Any], dict[str, bytes]]:
         try:
             with zipfile.ZipFile(file) as archive:
                 manifest = json.loads(archive.read(_MANIFEST))
-                is_later = manifest["compilefarm bundle"] > _FORMAT
+                is_later = manifest["compilefarm bundle"] > BUNDLE_VERSION
                 members = {} if is_later else {name: archive.read(name) for name in manifest["sha256"]}
             for name, data in members.items():
                 if hashlib.sha256(data).hexdigest() != manifest["sha256"][name]:

@@ -1,5 +1,6 @@
 """`save` and `load`: functions in one file that runs without their source."""
 
+import contextlib
 import dataclasses
 import inspect
 import os
@@ -10,22 +11,24 @@ from typing import Any, NamedTuple
 import jax
 
 from .. import _process
-from .._cache import programs, verdicts
-from .._cache.entry import Entry
-from .._coordinator import cached, local
-from .._coordinator.batch import Batch
-from .._coordinator.coordinator import Coordinator
-from .._coordinator.job import Job
-from .._errors import CompileError, Detour, summary
-from .._jax import capabilities, context, portable, program
+from .._driver.batch import Batch, Purpose
+from .._driver.job import Job
+from .._driver.shipped import Shipped, load_all
+from .._errors import CompileError, summary
+from .._executors import resources
+from .._executors.pool import WorkerPool
+from .._jax import capabilities, context, portable
 from .._jax.context import Context
 from .._jax.signature import Leaf, Signature, Static, parameter_names
 from .._keys.target import target
+from .._reasons import Fallback
 from .._shipping import pickler
-from .._workers import resources
+from .._steps.trace import gives, trace_afresh
+from .._steps.values import Artifact, Policy, Stopwatch
+from .._storage import verdicts
+from .._storage.entry import Entry
 from . import archive, surprises
 from .function import Function
-from .origin import Origin
 
 
 def save(functions: Mapping[str, Function[..., Any]], path: str | os.PathLike[str]) -> None:
@@ -64,12 +67,12 @@ def _require(subject: str, *needed: str) -> None:
 def _describe(function: Function[..., Any], folder: str, _: None, members: dict[str, bytes]) -> dict[str, Any]:
     if failures := function._failures():
         raise next(iter(failures.values()))
-    if function._plain is not function._jitted:
+    if function._original is not function._jitted:
         raise ValueError("a filter_jit function keeps its source among its static values. Wrap it in jax.jit.")
     jobs = function._all_jobs()
     if not jobs:
         raise ValueError("it has no signature yet. Call it once, or get it from compile_all.")
-    if len({job.signature for job in jobs}) < len(jobs) and all(job.signature for job in jobs):
+    if len({job.request.signature for job in jobs}) < len(jobs) and all(job.request.signature for job in jobs):
         raise ValueError(
             "it has one signature under two JAX contexts, and a bundle can keep only one. Save them apart."
         )
@@ -79,31 +82,32 @@ def _describe(function: Function[..., Any], folder: str, _: None, members: dict[
 
 
 def _describe_job(job: Job, stem: str, members: dict[str, bytes]) -> dict[str, Any]:
-    if not (job.signature and job.executable and job.program and job.context):
-        raise ValueError(f"it has no executable that can be saved: {job.reason}.")
-    wiring = job.executable.wiring
-    if wiring.fields["host_callbacks"]:
+    request, result = job.request, job.result
+    if not (request.signature and result.executable and result.artifact):
+        raise ValueError(f"it has no executable that can be saved: {result.prose}.")
+    convention = result.executable.convention
+    if convention.fields["host_callbacks"]:
         raise ValueError(
             "it has a host callback (debug.print, pure_callback, error_if), which needs source. Pickle it."
         )
-    statics = [(where, value) for where, _, value in job.signature.statics]
-    members[f"{stem}.trees"] = _pack_trees(job.signature.tree, statics, wiring.out_tree)
-    members[f"{stem}.wiring"] = pickler.dumps(wiring._replace(out_tree=None), known=[])
-    members[f"{stem}.executable"] = job.program.encode()
+    statics = [(where, value) for where, _, value in request.signature.statics]
+    members[f"{stem}.trees"] = _pack_trees(request.signature.tree, statics, convention.out_tree)
+    members[f"{stem}.wiring"] = pickler.dumps(convention._replace(out_tree=None), known=[])
+    members[f"{stem}.executable"] = result.artifact.program.encode()
     return {
         "files": stem,
-        "arguments": job.signature.describe(job.jitted),
-        "inputs": [portable.leaf_to_json(leaf) for leaf in job.signature.leaves],
-        "outputs": [portable.leaf_to_json(leaf) for leaf in portable.outputs(wiring)],
-        "x64": job.context.options["jax_enable_x64"],
-        "placement": _placement(job.context),
-        "program": job.program_key,
+        "arguments": request.signature.describe(request.jitted),
+        "inputs": [portable.leaf_to_json(leaf) for leaf in request.signature.leaves],
+        "outputs": [portable.leaf_to_json(leaf) for leaf in portable.outputs(convention)],
+        "x64": request.context.options["jax_enable_x64"],
+        "placement": _placement(request.context),
+        "program": result.artifact.program_key,
     }
 
 
-def _placement(surroundings: Context) -> str:
+def _placement(found: Context) -> str:
     """What in the context decides where results go."""
-    return f"{surroundings.options['jax_default_device']} {[device.id for device in surroundings.devices()]}"
+    return f"{found.options['jax_default_device']} {[device.id for device in found.devices()]}"
 
 
 def _pack_trees(in_tree: Any, statics: list[Any], out_tree: Any) -> bytes:
@@ -131,16 +135,14 @@ def _unpack_trees(data: bytes) -> tuple[Any, list[Any], Any]:
 
 def _export(function: Function[..., Any], _: str, described: Any, members: dict[str, bytes]) -> Any:
     for job, entry in zip(list(function._jobs.values()), described["jobs"], strict=False):
-        assert job.signature and job.executable and job.context
-        wiring = job.executable.wiring
-        with job.context.applied(), context.tracing_in(context.new_epoch()):
-            lowered = program.Lowered(program.trace(job.jitted, job.signature))
-            can_change = not isinstance(function.__wrapped__, Exported)
-            if can_change and not local.is_same_program(lowered, job.program_key, wiring):
+        request, result = job.request, job.result
+        assert request.signature and result.executable and result.artifact
+        convention, can_change = result.executable.convention, not isinstance(function.__wrapped__, Exported)
+        with request.context.applied(), context.tracing_in(context.new_epoch()):
+            exported = portable.export(request.jitted, request.signature, convention.devices[0].platform)
+            if can_change and not gives(trace_afresh(request, Stopwatch()), result.artifact.program_key, convention):
                 raise ValueError("tracing it now gives another program than the one compiled. Compile it again first.")
-            members[f"{entry['files']}.stablehlo"] = portable.export(
-                job.jitted, job.signature, wiring.devices[0].platform
-            )
+        members[f"{entry['files']}.stablehlo"] = exported
     return described
 
 
@@ -196,36 +198,41 @@ def load(path: str | os.PathLike[str]) -> dict[str, Function[..., Any]]:
     _require("load", "export")
     path = os.fspath(path)
     manifest, members = archive.read(path)
-    functions, jobs = {}, []
+    functions, wanted = {}, []
     for name, described in manifest["functions"].items():
         try:
             variants = [_variant(entry, members) for entry in described["jobs"]]
         except Exception as error:
-            remedy = "Load it where those devices are" if isinstance(error, Detour) else "Define or import that first"
+            remedy = "Load it where those devices are" if isinstance(error, Fallback) else "Define or import that first"
             raise ValueError(f"{path}: {name} cannot be rebuilt ({summary(error)}). {remedy}.") from error
         exported = Exported(name, described["parameters"], described["options"], variants)
-        function = functions[name] = Function._of(exported.jit(), name, name, Origin(), is_precompiled=False)
+        function = functions[name] = Function._of(exported.jit(), name, name, Policy(), is_precompiled=False)
         function.__name__ = function.__qualname__ = name
         for number, (entry, variant) in enumerate(zip(described["jobs"], variants, strict=True)):
-            jitted = dataclasses.replace(exported, variants=[variant]).jit()
-            jobs.append((function, Job(name, jitted, variant.signature, number), entry, variant))
+            with jax.enable_x64(entry["x64"]):
+                request = function._job(variant.signature, Context.current(), number).request
+            request = request._replace(jitted=dataclasses.replace(exported, variants=[variant]).jit())
+            program, convention = (members[f"{entry['files']}.{part}"] for part in ("executable", "wiring"))
+            artifact = Artifact(entry["program"], Entry.decode(program), convention)
+            wanted.append((function, entry, variant, Shipped(request, artifact, (), variant.out_tree)))
     if capabilities.lacking(*context.SERVING):
         return functions
-    here = _placement(Context.current())
-    cached.load_all(
-        (job, members[f"{entry['files']}.wiring"], executable, entry["program"], [], (), variant.out_tree)
-        for _, job, entry, variant in jobs
-        if manifest["target"] == target() and entry["placement"] == here
-        if programs.fits(executable := Entry.decode(members[f"{entry['files']}.executable"]))
-    )
+    here = target(), _placement(Context.current())
+    fitting = [item for _, entry, _, item in wanted if (manifest["target"], entry["placement"]) == here]
+    loaded = dict(zip(map(id, fitting), load_all(fitting), strict=True))
     for x64 in False, True:
         with jax.enable_x64(x64):
-            group = [(function, job, variant) for function, job, entry, variant in jobs if entry["x64"] == x64]
-            _compile([job for _, job, _ in group if not job.is_done])
-            for function, job, variant in group:
-                if job.executable and not variant.count_devices():  # JAX commits whatever an exported program returns.
-                    job.executable = job.executable.uncommitted()
-                job.context = Context.current()
+            group = [
+                (function, variant, loaded.get(id(item)) or Job.of(item.request))
+                for function, entry, variant, item in wanted
+                if entry["x64"] == x64
+            ]
+            _compile({job: function._name for function, _, job in group if not job.is_done})
+            for function, variant, job in group:
+                if (
+                    job.result.executable and not variant.count_devices()
+                ):  # JAX commits what an exported program returns.
+                    job = Job(job.request, job.result._replace(executable=job.result.executable.uncommitted()), "done")
                 function._add(job, context.call_context())
     return functions
 
@@ -237,14 +244,9 @@ def _variant(entry: dict[str, Any], members: dict[str, bytes]) -> _Variant:
     return _Variant(signature, members[f"{entry['files']}.stablehlo"], outputs, out_tree)
 
 
-def _compile(jobs: list[Job]) -> None:
-    if not jobs:
-        return
-    origin, farm = Origin(), Coordinator(resources.requested_workers(None), linger=0)
-    forbid = surprises.prohibition(lambda job: "its bundle was saved for another target")
-    try:
-        Batch(jobs, origin.store(), farm, origin.options(forbid=forbid)).run()
-    finally:
-        farm.close()
-    if failures := {job.name: job.error for job in jobs if job.error}:
+def _compile(names: dict[Job, str]) -> None:
+    forbid = surprises.prohibition(lambda _: "its bundle was saved for another target")
+    with contextlib.closing(WorkerPool(resources.requested_workers(None), linger=0)) as pool:
+        Batch(list(names), pool, Purpose(forbid=forbid)).run()
+    if failures := {name: job.result.error for job, name in names.items() if job.result.error}:
         raise CompileError(failures)

@@ -1,39 +1,37 @@
 """`enable`. It imports no JAX, so that a program can still set JAX's variables afterwards."""
 
 import atexit
-import itertools
 import time
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from .._cache.store import CacheOption, Store, resolve_folder
 from .._diagnosis.tally import Count, Tally
+from .._storage.store import WRITES_PER_TRIM, CacheOption, Store, resolve_folder
 from .import_hook import after_import
 
 if TYPE_CHECKING:
     from .._jax.compiling import Program
 
 
-class _Plain:
+class _Hook:
     """Serves the compiles of plain JAX."""
 
     def __init__(self) -> None:
         self.store: Store | None = None
         # With a tally, trouble with the cache goes into its summary, where no warnings filter can make it a failure.
         self.tally: Tally | None = None
-        self._is_hooked = False
-        self._writes = itertools.count()
+        self._is_installed = False
 
     def use(self, store: Store) -> None:
         self.store = store
         self._complain(store)
-        if not self._is_hooked:
-            self._is_hooked = True
-            after_import("jax", self._hook)
+        if not self._is_installed:
+            self._is_installed = True
+            after_import("jax", self._install)
 
-    def _hook(self) -> None:
-        from .._cache import programs, verdicts  # noqa: F401  (Now, and not on whichever thread compiles first.)
+    def _install(self) -> None:
         from .._jax import capabilities, compiling
+        from .._storage import programs, verdicts  # noqa: F401  (Now, and not on whichever thread compiles first.)
 
         if capabilities.why_not("program_cache"):
             return verdicts.complain(self._tell)
@@ -41,14 +39,14 @@ class _Plain:
         atexit.register(self.trim)
 
     def _settle(self) -> None:
-        from .._cache import verdicts
+        from .._storage import verdicts
 
         verdicts.settle((self.store and self.store.folder) or False, self._tell)
 
     def _provide(self, program: "Program") -> Any:
-        from .._cache import programs
         from .._jax import capabilities, compiling
         from .._keys.target import program_key
+        from .._storage import programs
 
         store, started = self.store, time.perf_counter()
         self._settle()
@@ -60,11 +58,10 @@ class _Plain:
             return self._leave_to_jax()
         supplier = programs.Supplier(store, name)
         loaded, built_in = supplier(program, key), None
-        if supplier.entry and not supplier.compiled:
+        if supplier.entry and supplier.was_cached:
             built_in = supplier.entry.header["seconds"]
             compiling.serialize_as(loaded, lambda: _stored_bytes(store, key, name))
-        elif next(self._writes) % store.WRITES_PER_TRIM == 0:
-            store.trim()
+        store.trim(WRITES_PER_TRIM)
         if self.tally:
             self.tally.add(name, key, time.perf_counter() - started, built_in)
         self._complain(store)
@@ -85,11 +82,11 @@ class _Plain:
             warnings.warn(complaint, stacklevel=1)
 
     def trim(self) -> None:
-        if self.store and next(self._writes):
+        if self.store:
             self.store.trim()
 
 
-plain = _Plain()
+hook = _Hook()
 
 
 def enable(cache: CacheOption = None) -> None:
@@ -97,14 +94,14 @@ def enable(cache: CacheOption = None) -> None:
 
     `cache` is as in `compile_all`. A later call changes nothing, unless it gives another folder, or False to stop.
     """
-    if cache is not None or plain.store is None or plain.store.folder is None:
+    if cache is not None or hook.store is None or hook.store.folder is None:
         folder = resolve_folder(cache)
-        if plain.store is None or plain.store.folder != folder:
-            plain.use(Store(folder))
+        if hook.store is None or hook.store.folder != folder:
+            hook.use(Store(folder))
 
 
 def _stored_bytes(store: Store, key: str, name: str) -> bytes:
-    from .._cache import programs
+    from .._storage import programs
 
     if entry := programs.find(store, key):
         return entry.body()

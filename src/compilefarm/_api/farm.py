@@ -1,12 +1,12 @@
-"""`compile_all` and `Farm`. Importing this imports no JAX, so that a farm's nursery can start first."""
+"""`compile_all` and `Farm`. Importing this imports no JAX, so that a farm's fork server can start first."""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
-from .._cache.store import CacheOption, resolve_folder
-from .._coordinator.coordinator import Coordinator
-from .._workers import resources
+from .._executors import resources
+from .._executors.pool import WorkerPool
+from .._storage.store import CacheOption, resolve_folder
 
 if TYPE_CHECKING:
     from .function import Function
@@ -42,16 +42,16 @@ class Farm:
 
     def __init__(self, workers: int | None = None, cache: CacheOption = None, cluster: Any = None) -> None:
         self._cache, self._cluster = resolve_folder(cache), cluster
-        self._coordinator = Coordinator(resources.requested_workers(workers), _IDLE_SECONDS, cluster)
+        self._pool = WorkerPool(resources.requested_workers(workers), _IDLE_SECONDS, cluster)
 
     def __enter__(self) -> Self:
-        if not self._coordinator.is_usable:
-            self._coordinator = Coordinator(self._coordinator.workers, _IDLE_SECONDS, self._cluster)
-        self._coordinator.keep_nursery()
+        if not self._pool.is_usable:
+            self._pool = WorkerPool(self._pool.workers, _IDLE_SECONDS, self._cluster)
+        self._pool.keep_fork_server()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._coordinator.close()
+        self._pool.close()
 
     @overload
     def compile_all(
@@ -67,11 +67,11 @@ class Farm:
     ) -> "Function[..., Any]": ...
     def compile_all(self, functions: Any, specs: Any = None, **options: Unpack[_Options]) -> Any:
         """Like `compilefarm.compile_all`, with this farm's workers and cache."""
-        if not self._coordinator.is_usable:
+        if not self._pool.is_usable:
             raise RuntimeError("this Farm is closed, or belongs to another process. Open a new one.")
         from . import request
 
-        return request.compile_all(functions, specs, self._coordinator, self._cache, **options)
+        return request.compile_all(functions, specs, self._pool, self._cache, **options)
 
 
 @overload
@@ -116,14 +116,12 @@ def compile_all(
     from . import request
 
     folder = resolve_folder(cache)
-    coordinator = Coordinator(resources.requested_workers(workers), linger=0)
+    pool = WorkerPool(resources.requested_workers(workers), linger=0)
     try:
-        return request.compile_all(
-            functions, specs, coordinator, folder, wait, timeout, progress, errors, retrace, salt
-        )
+        return request.compile_all(functions, specs, pool, folder, wait, timeout, progress, errors, retrace, salt)
     except BaseException:
         wait = True
         raise
     finally:
         if wait:
-            coordinator.close()
+            pool.close()

@@ -1,4 +1,4 @@
-"""`Function`: a jitted function whose executables come from the farm."""
+"""`Function`: a jitted function whose executables come from workers or the cache."""
 
 import contextlib
 import functools
@@ -14,16 +14,20 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 import jax
 
 from .. import _process
-from .._cache import verdicts
-from .._coordinator.batch import Batch
-from .._coordinator.job import Job, Report
-from .._coordinator.scheduler import Urgency
-from .._errors import CompileError, Detour
-from .._jax import context, dispatch, objects
+from .._driver.batch import Batch, Purpose
+from .._driver.job import Job, Report
+from .._errors import CompileError
+from .._executors import resources
+from .._executors.pool import WorkerPool, shared
+from .._executors.scheduler import Urgency
+from .._jax import calling, objects
+from .._jax.context import CallContext, Context, call_context, why_only_jit
 from .._jax.executable import Executable
 from .._jax.signature import Signature
+from .._reasons import Fallback
+from .._steps.values import Policy, Request
+from .._storage import verdicts
 from . import filters, surprises
-from .origin import Origin
 from .spec import Spec
 
 _P = ParamSpec("_P")
@@ -31,7 +35,7 @@ _Q = ParamSpec("_Q")
 _R = TypeVar("_R", covariant=True)
 
 __tracebackhide__ = True  # For pytest.
-_Index = tuple[Signature, context.CallContext]
+_Index = tuple[Signature, CallContext]
 
 
 class Function(Generic[_P, _R]):
@@ -54,19 +58,20 @@ class Function(Generic[_P, _R]):
         def __getattr__(self, name):
             if name.startswith("_"):
                 raise AttributeError(name)
-            return getattr(self._plain, name)
+            return getattr(self._original, name)
 
         def __setattr__(self, name, value):
             if name.startswith("_"):
                 object.__setattr__(self, name, value)
             else:
-                setattr(self._plain, name, value)
+                setattr(self._original, name, value)
 
-    _plain: Any  # What this stands in for.
+    _original: Any  # What this stands in for.
     _jitted: Any  # The jit object inside it, which is nearly always the same thing.
     _key: Hashable
     _name: str
-    _origin: Origin
+    _policy: Policy
+    _pool: WorkerPool | None  # That of the farm that it came from.
     _is_precompiled: bool
     _has_missed: bool
     _postponed_request: Callable[[], None] | None = None  # Made at the first use, to see the state at that time.
@@ -75,11 +80,19 @@ class Function(Generic[_P, _R]):
         raise TypeError("Function is not made directly. Use compilefarm.compile_all or compilefarm.jit.")
 
     @classmethod
-    def _of(cls, plain: Any, key: Hashable, name: str, origin: Origin, is_precompiled: bool) -> "Function[..., Any]":
+    def _of(
+        cls,
+        original: Any,
+        key: Hashable,
+        name: str,
+        policy: Policy,
+        is_precompiled: bool,
+        pool: WorkerPool | None = None,
+    ) -> "Function[..., Any]":
         self: Function[..., Any] = object.__new__(cls)
-        self._plain, self._jitted, self._key, self._name = plain, filters.jit_inside(plain), key, name
-        self._origin, self._is_precompiled, self._has_missed = origin, is_precompiled, False
-        functools.update_wrapper(self, objects.function_of(plain), updated=())
+        self._original, self._jitted, self._key, self._name = original, filters.jit_inside(original), key, name
+        self._policy, self._pool, self._is_precompiled, self._has_missed = policy, pool, is_precompiled, False
+        functools.update_wrapper(self, objects.function_of(original), updated=())
         self._reset()
         _functions.add(self)
         return self
@@ -89,35 +102,43 @@ class Function(Generic[_P, _R]):
         self._on_one_device: dict[_Index, Job] = {}
         self._batches: dict[Job, Batch] = {}
         self._turns: dict[_Index | None, threading.RLock] = {}
-        dispatcher = dispatch.dispatcher(self._jitted, self._choose)
-        object.__setattr__(self, "__call__", filters.around(self._plain, dispatcher))
+        dispatcher = calling.dispatcher(self._jitted, self._choose)
+        object.__setattr__(self, "__call__", filters.around(self._original, dispatcher))
 
-    def _expect(self, specs: Sequence[Spec]) -> list[Job]:
+    def _job(self, signature: Signature | None, context: Context, number: int | None = None, **more: Any) -> Job:
+        number = len(self._jobs) if number is None else number
+        label = more.pop("label", "") or (f"{self._name}[{number}]" if number else self._name)
+        return Job.of(Request(label, self._jitted, signature, context, self._policy, **more))
+
+    def _expect(self, specs: Sequence[Spec], context: Context) -> list[Job]:
         """Make a job for each distinct signature."""
-        verdicts.settle(self._origin.cache)
         for given in specs:
-            spec = filters.inner_spec(self._plain, given)
-            job = Job(self._name, self._jitted, None, len(self._jobs), example=spec, title=given._title)
+            spec = filters.inner_spec(self._original, given)
             try:
-                if reason := context.why_only_jit():
-                    raise Detour(reason)
+                if reason := why_only_jit():
+                    raise Fallback(*reason)
                 signature = Signature.of(self._jitted, spec.args, spec.kwargs)[0]
-                job.signature = signature if spec.device is None else signature.on(spec.device)
-                self._add(job, context.call_context())
-            except Detour as detour:
-                job.reason = str(detour)
+                signature = signature if spec.device is None else signature.on(spec.device)
+                self._add(self._job(signature, context, label=given._title, example=spec), call_context())
+            except Fallback as fallback:
+                job = self._job(None, context, label=given._title, example=spec, jit_only=fallback.reason)
                 self._jobs[job] = job
         return list(self._jobs.values())
+
+    def _batch(self, jobs: Sequence[Job], **purpose: Any) -> Batch:
+        is_kept = self._pool and self._pool.is_usable and self._pool.lingers
+        pool = self._pool if self._pool and is_kept else shared(resources.requested_workers(self._policy.workers))
+        return Batch(jobs, pool, Purpose(**purpose))
 
     def _await_from(self, batch: Batch) -> None:
         self._batches = dict.fromkeys(self._jobs.values(), batch)
 
-    def _add(self, job: Job, call_context: context.CallContext) -> None:
-        signature = job.signature
+    def _add(self, job: Job, when: CallContext) -> None:
+        signature = job.request.signature
         assert signature
-        job = self._jobs.setdefault((signature, call_context), job)
+        job = self._jobs.setdefault((signature, when), job)
         if any(leaf.sharding is not None for leaf in signature.leaves):
-            self._on_one_device.setdefault((signature.loosened(), call_context), job)
+            self._on_one_device.setdefault((signature.loosened(), when), job)
 
     def _begin(self) -> None:
         if self._postponed_request:
@@ -133,30 +154,30 @@ class Function(Generic[_P, _R]):
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, list[Any]] | None:
         _process.refuse_if_forked(self._name)
-        verdicts.settle(self._origin.cache)
-        if context.why_only_jit():
+        verdicts.settle(self._policy.cache)
+        if why_only_jit():
             return None
         self._begin()
         try:
             signature, arrays = Signature.of(self._jitted, args, kwargs)
-        except Detour:
+        except Fallback:
             return None
-        index = signature, context.call_context()
+        index = signature, call_context()
         job = self._jobs.get(index) or self._equivalent(*index)
         if job is None:
             # Threads that meet one new signature compile it once. Those with different ones do not wait for each other.
             with self._turns.setdefault(index, threading.RLock()):
                 job = self._jobs.get(index) or self._compile_now(index)
         self._wait_for([job])
-        if job.error is not None:
-            raise CompileError({self._key: job.error})
-        return (job.executable, arrays) if job.executable else None
+        if job.result.error is not None:
+            raise CompileError({self._key: job.result.error})
+        return (job.result.executable, arrays) if job.result.executable else None
 
-    def _equivalent(self, signature: Signature, call_context: context.CallContext) -> Job | None:
+    def _equivalent(self, signature: Signature, when: CallContext) -> Job | None:
         """A job that differs only in which of the arguments say what device they are all to be on."""
-        job = self._on_one_device.get((signature.loosened(), call_context)) if self._on_one_device else None
-        if job and job.signature and self._wait_for([job]) and (executable := job.executable):
-            return job if executable.is_pinned_by(signature) == executable.is_pinned_by(job.signature) else None
+        job = self._on_one_device.get((signature.loosened(), when)) if self._on_one_device else None
+        if job and job.request.signature and self._wait_for([job]) and (executable := job.result.executable):
+            return job if executable.is_pinned_by(signature) == executable.is_pinned_by(job.request.signature) else None
         return None
 
     def _compile_now(self, index: _Index) -> Job:
@@ -168,28 +189,29 @@ class Function(Generic[_P, _R]):
             self._has_missed = True
             message = f"{self._name} was not built for this call, and is compiled for it now: {difference()}."
             warnings.warn(f"{message} Add the call to its specs. This is said once.", stacklevel=_callers_level())
-        job = Job(self._name, self._jitted, index[0], len(self._jobs))
-        batch = self._origin.batch([job], forbid=forbid)
-        batch.run(meanwhile=lambda: self._learn(job, batch))
-        if job.error is not None:
-            raise CompileError({self._key: job.error}) if forbid or job.is_workers_fault else job.error
+        job = self._job(index[0], Context.current())
+        batch = self._batch([job], forbid=forbid)
+        batch.run(meanwhile=lambda: self._learn(job.request, batch))
+        if (error := job.result.error) is not None:
+            raise CompileError({self._key: error}) if forbid or job.result.crashed_or_timed_out else error
         self._add(job, index[1])
         return job
 
-    def _learn(self, job: Job, batch: Batch) -> None:
+    def _learn(self, request: Request, batch: Batch) -> None:
         """Remember a signature that no spec announced. At the first miss, start on those of earlier runs too."""
-        if self._is_precompiled or self._origin.retrace != "auto" or not batch.store.root or not job.signature:
+        store = batch.store(request)
+        if self._is_precompiled or self._policy.retrace != "auto" or not store.root or not request.signature:
             return
-        from .._coordinator import guesses
+        from .._driver import guesses
 
         with contextlib.suppress(Exception):  # A guess is never worth an error.
-            if batch.has_errands and not self._has_missed:
+            if batch.went_to_workers and not self._has_missed:
                 self._has_missed = True
-                known = {job.signature, *(other.signature for other in list(self._jobs.values()))}
-                others = [other for other in guesses.recall(batch.store, self._jitted) if other not in known]
-                jobs = [Job(self._name, self._jitted, other, n) for n, other in enumerate(others, job.number + 1)]
-                self._origin.batch(jobs, background=True, urgency=Urgency.GUESS, loads=False).start()
-            guesses.note(batch.store, self._jitted, job.signature)
+                known = {request.signature, *(other.request.signature for other in list(self._jobs.values()))}
+                others = [other for other in guesses.recall(store, self._jitted) if other not in known]
+                jobs = [self._job(other, request.context, n) for n, other in enumerate(others, len(self._jobs) + 1)]
+                self._batch(jobs, background=True, urgency=Urgency.GUESS, loads=False).start()
+            guesses.note(store, self._jitted, request.signature)
 
     def _wait_for(self, jobs: Sequence[Job], block: bool = True) -> bool:
         waiting = [job for job in jobs if job in self._batches]
@@ -201,12 +223,12 @@ class Function(Generic[_P, _R]):
 
     def _failures(self) -> dict[Hashable, BaseException]:
         self._wait_for(self._all_jobs())
-        errors = [job.error for job in self._all_jobs() if job.error is not None]
+        errors = [job.result.error for job in self._all_jobs() if job.result.error is not None]
         return {self._key: errors[0]} if errors else {}
 
     def _finished_jobs(self) -> dict[_Index, Job]:
         self._failures()
-        return {index: job for index, job in self._jobs.copy().items() if job.executable}
+        return {index: job for index, job in self._jobs.copy().items() if job.result.executable}
 
     @property
     def ready(self) -> bool:
@@ -227,15 +249,15 @@ class Function(Generic[_P, _R]):
         return [Report(job) for job in self._all_jobs()]
 
     def lower(self, *args: _P.args, **kwargs: _P.kwargs) -> jax.stages.Lowered:
-        lowered: jax.stages.Lowered = self._plain.lower(*args, **kwargs)
+        lowered: jax.stages.Lowered = self._original.lower(*args, **kwargs)
         return lowered
 
     def trace(self, *args: _P.args, **kwargs: _P.kwargs) -> jax.stages.Traced:
-        traced: jax.stages.Traced = self._plain.trace(*args, **kwargs)
+        traced: jax.stages.Traced = self._original.trace(*args, **kwargs)
         return traced
 
     def eval_shape(self, *args: _P.args, **kwargs: _P.kwargs) -> Any:
-        return self._plain.eval_shape(*args, **kwargs)
+        return self._original.eval_shape(*args, **kwargs)
 
     def clear_cache(self) -> None:
         """Forget the executables held in memory. The next call looks at the function afresh."""
@@ -264,6 +286,12 @@ class Function(Generic[_P, _R]):
 
     def __repr__(self) -> str:
         return f"<compilefarm.Function {self._name}>"
+
+
+def settled_context(policy: Policy) -> Context:
+    """The context for new requests, once it is known what this JAX can do."""
+    verdicts.settle(policy.cache)
+    return Context.current()
 
 
 def _callers_level() -> int:

@@ -6,10 +6,10 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 
-from .._cache.store import CacheOption, resolve_folder
+from .._steps.values import Policy
+from .._storage.store import CacheOption, resolve_folder
 from .farm import Retrace
 from .function import Function
-from .origin import Origin
 from .spec import name_of
 
 _P = ParamSpec("_P")
@@ -51,5 +51,5 @@ def jit(
     if fun is _NOT_GIVEN:
         return functools.partial(jit, cache=cache, retrace=retrace, salt=salt, **options)
     # The default folder is looked up at each compile, since a decorator runs before a program can set it.
-    origin = Origin(None if cache is None else resolve_folder(cache) or False, retrace, salt)
-    return Function._of(jax.jit(fun, **options), name_of(fun), name_of(fun), origin, is_precompiled=False)
+    policy = Policy(None if cache is None else resolve_folder(cache) or False, retrace, salt)
+    return Function._of(jax.jit(fun, **options), name_of(fun), name_of(fun), policy, is_precompiled=False)

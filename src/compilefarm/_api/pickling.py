@@ -9,23 +9,23 @@ import sys
 from typing import Any
 
 from .. import _process
-from .._cache import programs, verdicts
-from .._cache.entry import Entry
-from .._cache.store import resolve_folder
-from .._coordinator import cached
-from .._coordinator.job import Job
-from .._errors import Detour, summary
-from .._jax import capabilities, context
+from .._driver.shipped import Shipped, load_all
+from .._errors import summary
+from .._format import PICKLE_VERSION
+from .._jax import capabilities
+from .._jax.context import SERVING
 from .._keys.bindings import Bindings
 from .._keys.fingerprint import Fingerprint, fingerprint
 from .._keys.graph import Graph
 from .._keys.target import target
+from .._reasons import Fallback
 from .._shipping import pickler
-from .._shipping.arrival import Adopt, Arrival
-from .function import Function
-from .origin import Origin
-
-_FORMAT = 1
+from .._shipping.unpickling import Adopt, UnpickleContext
+from .._steps.values import Artifact, Policy, Result
+from .._storage import verdicts
+from .._storage.entry import Entry
+from .._storage.store import resolve_folder
+from .function import Function, settled_context
 
 
 def _fingerprint(contents: Any) -> Fingerprint:
@@ -34,13 +34,13 @@ def _fingerprint(contents: Any) -> Fingerprint:
 
 
 def reduce(function: Function[..., Any]) -> tuple[Any, ...]:
-    jobs = {index: job for index, job in function._finished_jobs().items() if job.program}
+    jobs = {index: job.result for index, job in function._finished_jobs().items() if job.result.artifact}
     buffers: dict[tuple[int, int], Any] = {}
     try:
-        verdicts.settle(function._origin.cache)
+        verdicts.settle(function._policy.cache)
         if lacking := capabilities.lacking("jit_hook"):
-            raise Detour(lacking)
-        cold, _ = _pack((function._plain, []), buffers)
+            raise Fallback(*lacking)
+        cold, _ = _pack((function._original, []), buffers)
     except Exception as error:
         raise pickle.PicklingError(
             f"{function._name}: {error}. Pass that value as an argument, or make it inside."
@@ -48,17 +48,17 @@ def reduce(function: Function[..., Any]) -> tuple[Any, ...]:
     attempts = [cold]
     with contextlib.suppress(Exception):  # Executables are only a saving.
         indices = [(signature, list(call_context)) for signature, call_context in jobs]
-        warm, found = _pack((function._plain, indices), buffers)
+        warm, found = _pack((function._original, indices), buffers)
         attempts.insert(0, warm | {"target": target(), "jobs": [_pack_job(job, found) for job in jobs.values()]})
-    origin = function._origin
-    cache = None if origin.cache == resolve_folder(None) else origin.cache
+    policy = function._policy
+    cache = None if policy.cache == resolve_folder(None) else policy.cache
     state = {
-        "format": _FORMAT,
+        "format": PICKLE_VERSION,
         "python": list(sys.version_info[:2]),
         "key": function._key,
         "name": function._name,
         "is_precompiled": function._is_precompiled,
-        "origin": [cache, origin.retrace, origin.salt, origin.timeout, origin.workers],
+        "origin": [cache, policy.retrace, policy.salt, policy.timeout, policy.workers],
         "attempts": attempts,
     }
     return restore, (state,)
@@ -70,41 +70,43 @@ def _pack(contents: Any, copies: dict[Any, Any]) -> tuple[dict[str, Any], Finger
     return {"source": source, "buffers": aside.buffers, "digest": found.digest, "jobs": []}, found
 
 
-def _pack_job(job: Job, found: Fingerprint) -> dict[str, Any] | None:
-    assert job.executable and job.program
+def _pack_job(result: Result, found: Fingerprint) -> dict[str, Any] | None:
+    assert result.executable and result.artifact
+    key, program, _, imports = result.artifact
     try:
-        wiring = pickler.dumps(job.executable.wiring, known=found.objects)
+        convention = pickler.dumps(result.executable.convention, known=found.objects)
     except Exception:
         return None
-    return {"wiring": wiring, "program": job.program.encode(), "program_key": job.program_key, "imports": job.imports}
+    return {"wiring": convention, "program": program.encode(), "program_key": key, "imports": list(imports)}
 
 
 def restore(state: dict[str, Any]) -> Function[..., Any]:
     name = state["name"]
     _process.refuse_if_forked(name)
-    if state["format"] > _FORMAT:
+    if state["format"] > PICKLE_VERSION:
         raise pickle.UnpicklingError(f"{name} was pickled by a later compilefarm. Upgrade it to load this.")
     if tuple(state["python"]) != sys.version_info[:2]:
         raise pickle.UnpicklingError(
             f"{name} was pickled by Python {'.'.join(map(str, state['python']))}, whose bytecode this one cannot run. "
             "Load it with that version, or use compilefarm.save, which needs no source."
         )
-    verdicts.settle(state["origin"][0])
-    usable = not capabilities.lacking(*context.SERVING)
-    plain, ready = _arrive(name, state["attempts"] if usable else state["attempts"][-1:])
-    function = Function._of(
-        plain, state["key"], name, Origin(*state["origin"]), state["is_precompiled"] and bool(ready)
-    )
-    jobs = [Job(name, function._jitted, signature, number) for number, ((signature, _), _, _) in enumerate(ready)]
-    loads = [
-        (job, packed["wiring"], Entry.decode(packed["program"]), packed["program_key"], packed["imports"], known)
-        for job, (_, packed, known) in zip(jobs, ready, strict=True)
+    policy = Policy(*state["origin"])
+    context = settled_context(policy)
+    usable = not capabilities.lacking(*SERVING)
+    original, ready = _arrive(name, state["attempts"] if usable else state["attempts"][-1:])
+    function = Function._of(original, state["key"], name, policy, state["is_precompiled"] and bool(ready))
+    shipped = [
+        Shipped(function._job(signature, context, number).request, _artifact(packed), known)
+        for number, ((signature, _), packed, known) in enumerate(ready)
     ]
-    cached.load_all([load for load in loads if programs.fits(load[2])])
-    for job, ((_, call_context), _, _) in zip(jobs, ready, strict=True):
-        if job.executable:
+    for job, ((_, call_context), _, _) in zip(load_all(shipped), ready, strict=True):
+        if job:
             function._add(job, frozenset(call_context))
     return function
+
+
+def _artifact(packed: dict[str, Any]) -> Artifact:
+    return Artifact(packed["program_key"], Entry.decode(packed["program"]), packed["wiring"], tuple(packed["imports"]))
 
 
 def _arrive(name: str, attempts: list[dict[str, Any]]) -> tuple[Any, list[Any]]:
@@ -120,12 +122,12 @@ def _arrive(name: str, attempts: list[dict[str, Any]]) -> tuple[Any, list[Any]]:
         for adopt in Adopt.EVERYTHING, Adopt.CLASSES:
             try:
                 buffers = [bytearray(buffer) for buffer in attempt["buffers"]]
-                plain, indices = contents = pickler.loads(attempt["source"], Arrival(adopt), buffers=buffers)
+                original, indices = contents = pickler.loads(attempt["source"], UnpickleContext(adopt), buffers=buffers)
                 if attempt is attempts[-1] and adopt is Adopt.CLASSES:
-                    return plain, []
+                    return original, []
                 if (found := _fingerprint(contents)).digest == attempt["digest"]:
                     jobs = zip(indices, attempt["jobs"], strict=True)
-                    return plain, [(index, packed, found.objects) for index, packed in jobs if packed]
+                    return original, [(index, packed, found.objects) for index, packed in jobs if packed]
             except Exception as error:
                 failure = error
     assert failure

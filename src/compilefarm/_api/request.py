@@ -6,21 +6,20 @@ from typing import Any
 import jax
 
 from .. import _process
-from .._cache.store import Store
-from .._coordinator import progress as progress_bar
-from .._coordinator.batch import Batch, collector_paused
-from .._coordinator.coordinator import Coordinator
+from .._driver import progress as progress_bar
+from .._driver.batch import Batch, Purpose, collector_paused
 from .._errors import CompileError
+from .._executors.pool import WorkerPool
 from .._jax import objects
+from .._steps.values import Policy, check_choice
 from . import filters, spec, surprises
-from .function import Function
-from .origin import Origin, check_choice
+from .function import Function, settled_context
 
 
 def compile_all(
     functions: Any,
     specs: Any,
-    coordinator: Coordinator,
+    pool: WorkerPool,
     cache: str | None,
     wait: bool = True,
     timeout: float | None = None,
@@ -31,26 +30,31 @@ def compile_all(
 ) -> Any:
     _process.refuse_if_forked("compile_all")
     check_choice("errors", errors, ("raise", "defer"))
-    origin = Origin(cache or False, retrace, salt, timeout, coordinator.workers, coordinator)
+    policy = Policy(cache or False, retrace, salt, timeout, pool.workers)
     requests, shape = spec.read(functions, specs)
-    store = Store(cache)
+    context = settled_context(policy)
     with collector_paused():
         # Requests for one function share a jit object, and with it one trip to each worker.
         jits = {id(request.function): request.function for request in requests}
         jits = {identity: jit_of(function) for identity, function in jits.items()}
         made = [
-            Function._of(jits[id(r.function)], r.key, _name(functions, r), origin, is_precompiled=True)
+            Function._of(jits[id(r.function)], r.key, _name(functions, r), policy, is_precompiled=True, pool=pool)
             for r in requests
         ]
         jobs = [
-            job for function, request in zip(made, requests, strict=True) for job in function._expect(request.specs)
+            job
+            for function, request in zip(made, requests, strict=True)
+            for job in function._expect(request.specs, context)
         ]
-    forbid = surprises.prohibition(lambda job: job.reason)
-    batch = Batch(jobs, store, coordinator, origin.options(background=not wait, forbid=forbid))
+    batch = Batch(jobs, pool, Purpose(background=not wait, forbid=surprises.prohibition()))
     for function in made:
         function._await_from(batch)
     shown = progress if progress is not None else wait and progress_bar.is_watched()
-    bar = progress_bar.Progress(jobs, at_once=progress is not None) if shown and jobs else None
+    bar = None
+    if shown and jobs:
+        bar = progress_bar.Progress(
+            lambda: [(j.stage, j.result) for j in jobs], len(jobs), at_once=progress is not None
+        )
     try:
         batch.start()
         if not wait:
@@ -70,11 +74,11 @@ def compile_all(
 
 
 def jit_of(function: Any) -> Any:
-    plain = function._plain if isinstance(function, Function) else function
-    return plain if objects.is_jit(filters.jit_inside(plain)) else jax.jit(plain)
+    original = function._original if isinstance(function, Function) else function
+    return original if objects.is_jit(filters.jit_inside(original)) else jax.jit(original)
 
 
-def _name(functions: Any, request: spec.Request) -> str:
+def _name(functions: Any, request: spec.Wanted) -> str:
     if isinstance(functions, Mapping) or callable(functions):
         return str(request.key)
     return f"{spec.name_of(request.function)} (function {request.key})"

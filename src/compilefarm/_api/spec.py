@@ -30,7 +30,7 @@ class Spec:
         return f"Spec({', '.join(arguments)})" + ("" if self.device is None else f".on({self.device!r})")
 
 
-class Request(NamedTuple):
+class Wanted(NamedTuple):
     key: Hashable  # The function's name or index.
     function: Callable[..., Any]
     specs: list[Spec]
@@ -99,8 +99,8 @@ def _pair_by_index(functions: list[Any] | tuple[Any, ...], specs: Any) -> list[t
     return list(zip(range(count), functions, specs, strict=True))
 
 
-def read(functions: Any, specs: Any) -> tuple[list[Request], Callable[[list[Any]], Any]]:
-    """The requests, and a function that gives a result for each the shape in which the functions came."""
+def read(functions: Any, specs: Any) -> tuple[list[Wanted], Callable[[list[Any]], Any]]:
+    """Each function with its specs, and a way to give their results the shape in which the functions came."""
     shape: Callable[[list[Any]], Any]
     if isinstance(functions, Mapping):
         triples = _pair_by_name(functions, specs)
@@ -116,7 +116,7 @@ def read(functions: Any, specs: Any) -> tuple[list[Request], Callable[[list[Any]
     for key, function, _ in triples:
         if not callable(function):
             raise TypeError(f"{key!r} is a {type(function).__name__}, not a function. Give what jax.jit would take.")
-    return [Request(key, function, _specs(key, spec)) for key, function, spec in triples], shape
+    return [Wanted(key, function, _specs(key, spec)) for key, function, spec in triples], shape
 
 
 def name_of(function: Any) -> str:

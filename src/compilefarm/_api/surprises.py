@@ -5,7 +5,6 @@ import contextvars
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .._coordinator.job import Job
 from .._jax.signature import Signature
 
 _forbidden = contextvars.ContextVar("no_compile", default=False)
@@ -21,11 +20,11 @@ def no_compile() -> Iterator[None]:
         _forbidden.reset(token)
 
 
-def prohibition(why: Callable[[Job], str]) -> Callable[[Job], Exception] | None:
+def prohibition(why: Callable[[str], str] = str) -> Callable[[str], Exception] | None:
     """Under `no_compile`, what gives the error for a job that would have to compile."""
     if not _forbidden.get():
         return None
-    return lambda job: RuntimeError(f"no_compile() forbids compiling it: {why(job)}. Add this call to its specs.")
+    return lambda reason: RuntimeError(f"no_compile() forbids compiling it: {why(reason)}. Add this call to its specs.")
 
 
 def difference(jitted: Any, signature: Signature, call_context: Any, known: Iterable[tuple[Signature, Any]]) -> str:
@@ -33,7 +32,7 @@ def difference(jitted: Any, signature: Signature, call_context: Any, known: Iter
     words = signature.describe(jitted)
     candidates = [
         _arguments(words, other.describe(jitted), signature.unequal_arguments(other, jitted))
-        + _settings(dict(call_context), dict(other_context))
+        + _contexts(dict(call_context), dict(other_context))
         for other, other_context in known
     ]
     found = min(candidates, key=len, default=[f"argument `{name}` is {text}" for name, text in words.items()])
@@ -49,6 +48,6 @@ def _arguments(new: dict[str, str], old: dict[str, str], unequal: list[str]) -> 
     return found or [f"argument `{name}` has other static data, or is passed another way" for name in unequal]
 
 
-def _settings(new: dict[str, Any], old: dict[str, Any]) -> list[str]:
+def _contexts(new: dict[str, Any], old: dict[str, Any]) -> list[str]:
     changed = sorted(name for name in new | old if new.get(name) != old.get(name))
     return [f"{name} is {new.get(name, 'off')}, and was {old.get(name, 'off')}" for name in changed]

@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--check", action="store_true", help="compile nothing, and fail unless all is cached")
     build.add_argument("--output", metavar="BUNDLE", help="also save the functions as a bundle")
     build.add_argument("--report", metavar="FILE.html", help="write a page with a timeline and a table of jobs")
-    build.add_argument("--json", action="store_true", help="print each job's route, reason, seconds and error")
+    build.add_argument("--json", action="store_true", help="print each job's route, code, reason, seconds and error")
     commands.add_parser("explain", parents=[jobs], help="say why each job would miss, and what makes it slow")
     commands.add_parser(
         "run",

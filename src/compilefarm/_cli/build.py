@@ -11,16 +11,14 @@ import warnings
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from .._coordinator import progress
-from .._coordinator.job import Job
 from .._diagnosis import page
+from .._driver import progress
 from .._errors import CompileError, UsageError, printable, summary
+from .._steps.values import Result
 from . import targets
-from .cache import open_store
 
 if TYPE_CHECKING:
     from .._api.function import Function
-    from .._coordinator.batch import Batch
 
 _SLOWEST = 5
 _WORTH_EXPLAINING = 30  # Seconds.
@@ -55,42 +53,43 @@ def run(options: argparse.Namespace) -> int:
     return 1 if problems or any(job.error for job in jobs) else 0
 
 
-def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Job], float, list[str]]:
-    forbid = (lambda job: NotCached(job.reason)) if options.check else None
-    jobs: list[Job] = []
-    with targets.coordinator(options) as coordinator, contextlib.ExitStack() as stack:
-        requests = targets.read(options)
-        from .._coordinator.batch import Batch, Options
+def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Result], float, list[str]]:
+    results: list[Result] = []
+    with targets.pool(options) as pool, contextlib.ExitStack() as stack:
+        wanted = targets.read(options)
+        from .._driver.batch import Batch, Purpose
 
         under_way: list[Batch] = []
+
+        def finish_first() -> None:
+            under_way[0].wait(under_way[0].jobs)
+            results.extend(job.result for job in under_way.pop(0).jobs)
+
+        def states() -> list[tuple[str, Result]]:
+            jobs = [job for batch in list(under_way) for job in batch.jobs]
+            return [*(("done", result) for result in results), *((job.stage, job.result) for job in jobs)]
+
         started = time.perf_counter()
         if progress.is_watched():
-            total = sum(len(request.specs) for request in requests)
-            stack.enter_context(contextlib.closing(progress.Progress(jobs, at_once=False, total=total)))
+            total = sum(len(one.specs) for one in wanted)
+            stack.enter_context(contextlib.closing(progress.Progress(states, total, at_once=False)))
         caught = stack.enter_context(warnings.catch_warnings(record=True))
-        for group, origin in targets.groups(requests, functions):
-            jobs += group
-            settings = Options(options.timeout, origin.retrace, origin.salt, loads=functions is not None, forbid=forbid)
-            under_way.append(Batch(group, open_store(options.cache or origin.cache), coordinator, settings))
+        purpose = Purpose(loads=functions is not None, forbid=NotCached if options.check else None)
+        for group in targets.groups(wanted, options, functions):
+            under_way.append(Batch(group, pool, purpose))
             under_way[-1].start()
             # The next group is queued before this one ends, so that no worker waits for a group's last job.
-            while sum(len(batch.jobs) for batch in under_way[1:]) > 2 * coordinator.seats_in_use:
-                _finish(under_way.pop(0), keep=functions is not None)
-        for batch in under_way:
-            _finish(batch, keep=functions is not None)
+            while sum(len(batch.jobs) for batch in under_way[1:]) > 2 * pool.slots_in_use:
+                finish_first()
+        while under_way:
+            finish_first()
     messages = list(dict.fromkeys(str(warning.message) for warning in caught))
     # A build exists to fill the cache, so a cache that took nothing is a failure, unless a bundle is the aim.
     problems = [message for message in messages if message.startswith("compilefarm ") and "the cache at" in message]
     for message in messages:
         if message not in problems or functions is not None:
             print(f"warning: {printable(message)}", file=sys.stderr)
-    return jobs, time.perf_counter() - started, problems if functions is None else []
-
-
-def _finish(batch: "Batch", keep: bool) -> None:
-    batch.wait(batch.jobs)
-    for job in () if keep else batch.jobs:
-        job.jitted = job.signature = None
+    return results, time.perf_counter() - started, problems if functions is None else []
 
 
 def _save(functions: "dict[str, Function[..., Any]]", path: str) -> list[str]:
@@ -105,14 +104,21 @@ def _save(functions: "dict[str, Function[..., Any]]", path: str) -> list[str]:
     return []
 
 
-def _as_json(job: Job) -> dict[str, Any]:
+def _as_json(job: Result) -> dict[str, Any]:
     route, error = (None, summary(job.error)) if job.error else (job.route, None)
-    return {"name": job.label, "route": route, "reason": job.reason, "seconds": job.seconds, "error": error}
+    return {
+        "name": job.label,
+        "route": route,
+        "code": job.code,
+        "reason": job.prose,
+        "seconds": job.seconds,
+        "error": error,
+    }
 
 
-def _headline(jobs: list[Job], seconds: float) -> str:
+def _headline(jobs: list[Result], seconds: float) -> str:
     counts = Counter(job.outcome for job in jobs)
-    spent, saved = sum(sum(job.seconds.values()) for job in jobs), sum(job.saved for job in jobs)
+    spent, saved = sum(sum(job.seconds.values()) for job in jobs), sum(job.seconds_saved for job in jobs)
     return (
         f"{len(jobs)} job{'' if len(jobs) == 1 else 's'} in {seconds:.1f} s: "
         f"{', '.join(f'{count} {outcome}' for outcome, count in counts.most_common())}. "
@@ -120,7 +126,7 @@ def _headline(jobs: list[Job], seconds: float) -> str:
     )
 
 
-def _summary(jobs: list[Job], seconds: float) -> list[str]:
+def _summary(jobs: list[Result], seconds: float) -> list[str]:
     lines = [_headline(jobs, seconds)]
     built = [(sum(job.seconds.values()), job) for job in jobs if job.outcome not in ("cached", "failed")]
     slowest = sorted(built, key=lambda pair: -pair[0])[:_SLOWEST]
@@ -128,13 +134,13 @@ def _summary(jobs: list[Job], seconds: float) -> list[str]:
         lines += [
             "",
             "Slowest:",
-            *(f"  {spent:6.2f} s  {job.label} ({job.route}: {job.reason})" for spent, job in slowest),
+            *(f"  {spent:6.2f} s  {job.label} ({job.route}: {job.prose})" for spent, job in slowest),
         ]
         lines += ["  `compilefarm explain` says what makes a job slow."] * (slowest[0][0] > _WORTH_EXPLAINING)
     if here := [job for job in jobs if job.outcome == "local"]:
         lines += [
             "",
-            f"{len(here)} went local, to be traced in every run. The first: {here[0].label}: {here[0].reason}",
+            f"{len(here)} went local, to be traced in every run. The first: {here[0].label}: {here[0].prose}",
         ]
     failures = [(job, job.error) for job in jobs if job.error]
     lines += ["", "Failed:"] * bool(failures)

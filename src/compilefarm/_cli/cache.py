@@ -6,11 +6,12 @@ import re
 import time
 from collections.abc import Iterator
 
-from .._cache import eviction
-from .._cache.entry import VERSION, Damaged, Entry
-from .._cache.sizes import format_size, parse_size
-from .._cache.store import CacheOption, Store, resolve_folder
 from .._errors import UsageError, printable
+from .._format import ENTRY_VERSION
+from .._storage import eviction
+from .._storage.entry import Damaged, Entry
+from .._storage.sizes import format_size, parse_size
+from .._storage.store import CacheOption, Store, resolve_folder
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _AGE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) *(s(?:ec|econd)?|m(?:in|inute)?|h(?:our)?|d(?:ay)?|w(?:eek)?)s?", re.ASCII)
@@ -26,7 +27,7 @@ def open_store(cache: CacheOption) -> Store:
 def run(options: argparse.Namespace) -> int:
     store = open_store(options.cache)
     assert store.folder
-    root = os.path.join(store.folder, f"v{VERSION}")
+    root = os.path.join(store.folder, f"v{ENTRY_VERSION}")
     try:
         os.listdir(root)
     except FileNotFoundError:

@@ -6,10 +6,10 @@ import json
 import platform
 from typing import Any
 
-from .._cache import eviction
-from .._cache.sizes import format_size
-from .._cache.store import Store
 from .._errors import UsageError, printable, summary
+from .._storage import eviction
+from .._storage.sizes import format_size
+from .._storage.store import Store
 from .cache import open_store
 
 
@@ -26,9 +26,9 @@ def _examine(store: Store) -> dict[str, Any]:
         jax.devices()
     except Exception as error:
         raise UsageError(f"JAX does not start ({summary(error)}). Check its install and JAX_PLATFORMS.") from error
-    from .._cache import verdicts
     from .._jax import capabilities
     from .._keys.target import builds, target
+    from .._storage import verdicts
 
     verdicts.probe(store)
     reasons = {name: capabilities.why_not(name) for name in capabilities.ALL}

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._api.spec import Request, Spec
+from .._api.spec import Spec, Wanted
 from .._errors import UsageError, summary
 from . import importing, shapes, toml
 
@@ -29,7 +29,7 @@ def _at(path: str, key: str) -> Iterator[None]:
         raise UsageError(f"{path}: {key}: {error}") from error
 
 
-def read(path: str) -> list[Request]:
+def read(path: str) -> list[Wanted]:
     """All that can be checked without running the user's code is checked first."""
     document = toml.read(path)
     for key in document.keys() - {"jobs"}:
@@ -90,7 +90,7 @@ class _Variables(dict[str, Any]):
         return super().__getitem__(name)
 
 
-def _request(path: str, name: str, table: dict[str, Any], sweep: dict[str, list[Any]]) -> Request:
+def _request(path: str, name: str, table: dict[str, Any], sweep: dict[str, list[Any]]) -> Wanted:
     with _at(path, f"jobs.{name}.function"):
         if ":" not in table["function"]:
             raise ValueError(f"{table['function'][:60]!r} names no function. Write it like 'model:predict'.")
@@ -116,7 +116,7 @@ def _request(path: str, name: str, table: dict[str, Any], sweep: dict[str, list[
             raise UsageError(f"{path}: jobs.{name}.sweep.{unused}: no argument uses it. Use it as a size or a value.")
         spec._title = f"{name}[{', '.join(f'{k}={v}' for k, v in variables.items())}]" if sweep else name
         specs.append(spec)
-    return Request(name, function, specs)
+    return Wanted(name, function, specs)
 
 
 def _is_static(statics: set[int | str] | None, *places: int | str) -> bool | None:

@@ -40,12 +40,12 @@ def run(options: "argparse.Namespace") -> int:
 
 def attach() -> None:
     """In the program's process, before the program."""
-    from .._api.enable import enable, plain
+    from .._api.enable import enable, hook
     from .._diagnosis.tally import Tally
 
-    plain.tally = Tally()
+    hook.tally = Tally()
     enable()
-    atexit.register(_sum_up, plain.tally, os.getpid())
+    atexit.register(_sum_up, hook.tally, os.getpid())
 
 
 def _sum_up(tally: "Tally", owner: int) -> None:

@@ -6,21 +6,21 @@ import copy
 import fnmatch
 import os
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._api import spec
-from .._api.spec import Request
-from .._coordinator.coordinator import Coordinator
+from .._api.spec import Wanted
 from .._errors import UsageError
-from .._workers import resources
+from .._executors import resources
+from .._executors.pool import WorkerPool
+from .._steps.values import Policy
 from . import importing, manifest
+from .cache import open_store
 
 if TYPE_CHECKING:
     from .._api.function import Function
-    from .._api.origin import Origin
-    from .._coordinator.job import Job
+    from .._driver.job import Job
 
 # Jobs go in groups of about this many, so that memory does not grow with a build's size.
 _GROUP = 256
@@ -40,16 +40,16 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def coordinator(options: argparse.Namespace) -> "contextlib.closing[Coordinator]":
+def pool(options: argparse.Namespace) -> "contextlib.closing[WorkerPool]":
     try:
-        return contextlib.closing(Coordinator(resources.requested_workers(options.workers), 60, options.cluster))
+        return contextlib.closing(WorkerPool(resources.requested_workers(options.workers), 60, options.cluster))
     except (ValueError, TypeError, ImportError, ConnectionError) as error:
         raise UsageError(error) from error
 
 
-def read(options: argparse.Namespace) -> list[Request]:
+def read(options: argparse.Namespace) -> list[Wanted]:
     """The selected requests, with distinct names, and a title on each spec. The targets are the first to import JAX."""
-    requests: dict[str, Request] = {}
+    requests: dict[str, Wanted] = {}
     for target in dict.fromkeys(options.targets):
         sys.argv[:] = [target]  # A script may read its arguments on import, and ours are not for it.
         for request in manifest.read(target) if target.lower().endswith(".toml") else _read_python(target):
@@ -58,7 +58,7 @@ def read(options: argparse.Namespace) -> list[Request]:
             specs = [copy.copy(one) for one in request.specs]
             for number, one in enumerate(specs):
                 one._title = prefix + (one._title or (f"{name}[{number}]" if number else name))
-            requests[prefix + name] = Request(prefix + name, request.function, specs)
+            requests[prefix + name] = Wanted(prefix + name, request.function, specs)
     if not any(request.specs for request in requests.values()):
         raise UsageError(f"{' '.join(options.targets)}: there are no jobs. Map a name to (function, spec).")
     if pattern := options.pattern:
@@ -71,7 +71,7 @@ def read(options: argparse.Namespace) -> list[Request]:
     return [request for request in requests.values() if request.specs]
 
 
-def _read_python(target: str) -> list[Request]:
+def _read_python(target: str) -> list[Wanted]:
     found = importing.find(target, os.getcwd(), default="jobs")
     if callable(found) and not isinstance(found, Mapping):
         with importing.users_code(f"calling {target}"):
@@ -85,33 +85,30 @@ def _read_python(target: str) -> list[Request]:
 
 
 def groups(
-    requests: list[Request], functions: "dict[str, Function[..., Any]] | None" = None
-) -> "Iterator[tuple[list[Job], Origin]]":
-    """The requests' jobs, made a group at a time. Their functions go into `functions`, if it is given.
+    wanted: list[Wanted], options: argparse.Namespace, functions: "dict[str, Function[..., Any]] | None" = None
+) -> "Iterator[list[Job]]":
+    """The jobs, made a group at a time. Their functions go into `functions`, if it is given.
 
     A `compilefarm.jit` function keeps its own `cache`, `retrace` and `salt`, since the program will ask with those.
     """
-    from .._api.function import Function
-    from .._api.origin import Origin
+    from .._api.function import Function, settled_context
     from .._api.request import jit_of
 
-    by_origin: defaultdict[Origin, list[Request]] = defaultdict(list)
-    for request in requests:
-        own = request.function._origin if isinstance(request.function, Function) else Origin()
-        by_origin[Origin(own.cache or None, own.retrace, own.salt)].append(request)
-    for origin, members in by_origin.items():
-        waiting: list[Job] = []
-        jits: dict[int, Any] = {}
-        for key, given, specs in members:
-            with importing.users_code(f"reading the spec of {key}"):
-                if id(given) not in jits:
-                    jits[id(given)] = jit_of(given)
-                function = Function._of(jits[id(given)], key, str(key), origin, is_precompiled=True)
-                waiting += function._expect(specs)
-            if functions is not None:
-                functions[str(key)] = function
-            while len(waiting) >= _GROUP:
-                yield waiting[:_GROUP], origin
-                waiting, jits = waiting[_GROUP:], {}
-        if waiting:
-            yield waiting, origin
+    waiting: list[Job] = []
+    jits: dict[int, Any] = {}
+    context = settled_context(Policy(open_store(options.cache).folder))
+    for key, given, specs in wanted:
+        own = given._policy if isinstance(given, Function) else Policy()
+        policy = Policy(options.cache or own.cache or None, own.retrace, own.salt, options.timeout)
+        with importing.users_code(f"reading the spec of {key}"):
+            if id(given) not in jits:
+                jits[id(given)] = jit_of(given)
+            function = Function._of(jits[id(given)], key, str(key), policy, is_precompiled=True)
+            waiting += function._expect(specs, context)
+        if functions is not None:
+            functions[str(key)] = function
+        while len(waiting) >= _GROUP:
+            yield waiting[:_GROUP]
+            waiting, jits = waiting[_GROUP:], {}
+    if waiting:
+        yield waiting

@@ -5,11 +5,12 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from .._cache.sizes import format_size
-from .._coordinator.job import Job
+from .._errors import summary
 from .._jax import objects
 from .._jax.census import Census, Line
 from .._jax.signature import Signature, parameter_names
+from .._steps.values import Request
+from .._storage.sizes import format_size
 from .examine import Finding
 
 _MOST = 5
@@ -17,13 +18,10 @@ _MANY_VALUES = 4
 
 
 def on_job(finding: Finding) -> list[str]:
-    name = finding.job.label
-    if finding.error:
-        return [f"{name}: would fail: {finding.error}"]
-    if finding.local:
-        verdict = f"would go local: {finding.local}"
-    else:
-        verdict = "would hit" if finding.missed is None else f"would miss: {finding.missed}"
+    name, route, reason, error = finding.result[:4]
+    if error:
+        return [f"{name}: would fail: {summary(error).replace(f'{name}: ', '', 1)}"]
+    verdict = "would hit" if route == "cached" else f"would {'go local' if route == 'local' else 'miss'}: {reason}"
     return [f"{name}: {verdict}", *(f"  {line}" for line in (_on_census(finding.census) if finding.census else ()))]
 
 
@@ -53,9 +51,9 @@ def _on_census(census: Census) -> Iterator[str]:
         )
 
 
-def on_static_values(jobs: Sequence[Job]) -> Iterator[list[str]]:
+def on_static_values(jobs: Sequence[Request]) -> Iterator[list[str]]:
     """Groups of jobs of one function that differ in one static value alone."""
-    groups: defaultdict[tuple[int, int | str, Signature], list[Job]] = defaultdict(list)
+    groups: defaultdict[tuple[int, int | str, Signature], list[Request]] = defaultdict(list)
     for job in jobs:
         for at, static in enumerate(signature.statics if (signature := job.signature) else ()):
             assert signature
@@ -70,6 +68,6 @@ def on_static_values(jobs: Sequence[Job]) -> Iterator[list[str]]:
             name = names[where] if isinstance(where, int) and where < len(names) else where
             place = f" ({_place((code.co_filename, code.co_firstlineno))})" if code else ""
             yield [
-                f"{first.name}{place}: {len(group)} signatures differ only in the static argument `{name}`. "
+                f"{first.label}{place}: {len(group)} signatures differ only in the static argument `{name}`. "
                 "Make it a traced argument if no shape depends on it, or round it to fewer values."
             ]

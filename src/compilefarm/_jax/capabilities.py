@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jaxlib.version
 
+from .._reasons import Code, Reason
 from . import private
 
 # On any other version of jax or jaxlib, each capability must pass its probe first.
@@ -53,9 +54,9 @@ def why_not(name: str) -> str | None:
     return next(filter(None, map(private.fault, private.NAMES.get(name, ()))), None) or _failed_probes.get(name)
 
 
-def lacking(*names: str) -> str | None:
-    """The first of these capabilities that is lost, in words."""
-    return next((f"jax {jax.__version__} lacks {name} ({why_not(name)})" for name in names if why_not(name)), None)
+def lacking(*names: str) -> Reason | None:
+    """The first of these capabilities that is lost."""
+    return next((Reason(Code.CAPABILITY, name, why) for name in names if (why := why_not(name))), None)
 
 
 def losses() -> str | None:

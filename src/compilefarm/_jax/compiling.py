@@ -69,6 +69,10 @@ class Program:
     def load(self, data: bytes) -> Any:
         return deserialize(data, self.devices, self.options, self.callbacks)
 
+    def spans_hosts(self) -> bool:
+        """Hosts compile together, so one that loaded from its own cache could leave the others waiting."""
+        return bool(jax.process_count() > 1)
+
     def needs_jax(self) -> bool:
         """Whether compiling it does more than make an executable for this process, so that no cache may stand in."""
         options = "jax_dump_ir_to", "jax_enable_pgle", "jax_compilation_cache_expect_pgle"
@@ -77,7 +81,7 @@ class Program:
             or "--xla_dump_" in os.environ.get("XLA_FLAGS", "")
             or any(name.startswith("xla_dump_") for name, _ in self.options.env_option_overrides)
             or self.backend.runtime_type == "compile_only_runtime"
-            or jax.process_count() > 1
+            or self.spans_hosts()
         )
 
 

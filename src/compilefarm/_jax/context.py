@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._reasons import Code, Reason
 from . import capabilities, private
 
 CallContext = frozenset[tuple[str, Any]]
@@ -150,6 +151,8 @@ class Context:
 
     @staticmethod
     def current() -> "Context":
+        if capabilities.why_not("context"):  # Then every job is left to jit, which needs none.
+            return Context({}, {}, None, ())
         known = {*private.options, *_scopes(), "axis_env_state"}
         everything = zip(private.trace_context_names(), private.trace_context(), strict=True)
         return Context(
@@ -162,15 +165,15 @@ class Context:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Give this thread the same view. Options that have no thread-local form are left alone."""
-        settings = private.options | _scopes()
-        wanted = [(settings.get(name), value) for name, value in (self.options | self.scopes).items()]
+        holders = private.options | _scopes()
+        wanted = [(holders.get(name), value) for name, value in (self.options | self.scopes).items()]
         undo = [(s, s.swap_local(v)) for s, v in wanted if s is not None and s.value != v and hasattr(s, "swap_local")]
         try:
             with under_legacy_mesh(self.legacy_mesh):
                 yield
         finally:
-            for setting, previous in undo:
-                setting.set_local(previous)
+            for holder, previous in undo:
+                holder.set_local(previous)
 
     def devices(self) -> list[Any]:
         """The devices that the context names."""
@@ -221,17 +224,17 @@ def call_context() -> CallContext:
     return frozenset(pair for pair in everything if _is_set(pair[1]) and pair[0] != "axis_env_state")
 
 
-def why_only_jit() -> str | None:
+def why_only_jit() -> Reason | None:
     """Why nothing but `jax.jit` itself can serve a call right now, if that is so."""
     if lacking := capabilities.lacking(*SERVING):
         return lacking
     if (lacking := capabilities.lacking("legacy_mesh")) and dict(call_context()).get("mesh_context_manager"):
         return lacking
     if not private.trace_state_clean():
-        return "it was requested inside a JAX transformation"
+        return Reason(Code.JIT_ONLY, "it was requested inside a JAX transformation")
     for option in "jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_debug_key_reuse", "jax_enable_pgle":
         if option in private.options and private.options[option].value:
-            return f"{option} is on"
+            return Reason(Code.JIT_ONLY, f"{option} is on")
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from .._errors import Detour
+from .._reasons import Code, Fallback
 
 Address = tuple[str, int]
 
@@ -25,7 +25,7 @@ def at(platform: str, number: int) -> Any:
     for device in jax.devices(platform):
         if address(device) == (platform, number):
             return device
-    raise Detour(f"this process has no device {platform}:{number}")
+    raise Fallback(Code.MISSING_DEVICE, f"{platform}:{number}")
 
 
 def client(platform: str) -> Any:

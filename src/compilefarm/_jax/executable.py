@@ -1,4 +1,4 @@
-"""An executable in two halves: the XLA program, which jobs may share, and one job's wiring around it."""
+"""An executable in two halves: the XLA program, which jobs may share, and one job's calling convention around it."""
 
 import dataclasses
 import functools
@@ -18,8 +18,8 @@ _BOUND_TO_A_PROCESS = ("xla_executable", "backend", "device_list")
 _initialising = threading.Lock()
 
 
-class Wiring(NamedTuple):
-    """All that an executable needs besides XLA's bytes. Equal programs may have different wirings."""
+class CallingConvention(NamedTuple):
+    """All that an executable needs besides XLA's bytes. Equal programs may have different ones."""
 
     fields: dict[str, Any]
     devices: tuple[Any, ...]
@@ -29,10 +29,14 @@ class Wiring(NamedTuple):
     constants: list[Any]
 
     @staticmethod
-    def of(unloaded: Any, options: Any, arguments: list[Any], out_tree: Any, constants: list[Any]) -> "Wiring":
+    def of(
+        unloaded: Any, options: Any, arguments: list[Any], out_tree: Any, constants: list[Any]
+    ) -> "CallingConvention":
         names = [field.name for field in dataclasses.fields(unloaded) if field.name not in _BOUND_TO_A_PROCESS]
         fields = {name: getattr(unloaded, name) for name in names}
-        return Wiring(fields, tuple(unloaded.device_list), options.SerializeAsString(), arguments, out_tree, constants)
+        return CallingConvention(
+            fields, tuple(unloaded.device_list), options.SerializeAsString(), arguments, out_tree, constants
+        )
 
     def essence(self) -> Any:
         """What decides the results besides the program: the arguments used, and the hoisted constants."""
@@ -73,19 +77,19 @@ def is_bound_to_process(custom_calls: Iterable[str]) -> bool:
 class Executable:
     """A loaded executable. It checks nothing: the caller has matched the signature."""
 
-    def __init__(self, loaded: Any, wiring: Wiring, in_tree: Any) -> None:
-        self.wiring, self._in_tree = wiring, in_tree
+    def __init__(self, loaded: Any, convention: CallingConvention, in_tree: Any) -> None:
+        self.convention, self._in_tree = convention, in_tree
         self._executable = private.Unloaded(
             xla_executable=loaded,
-            backend=wiring.devices[0].client,
-            device_list=private.DeviceList(wiring.devices),
-            **wiring.fields,
+            backend=convention.devices[0].client,
+            device_list=private.DeviceList(convention.devices),
+            **convention.fields,
         ).load()
 
     @functools.cached_property
     def _constants(self) -> list[Any]:
         """Put on the device at the first call, when the context is surely the one that they were made in."""
-        constants: list[Any] = self._executable.shard_const_args(self.wiring.constants)
+        constants: list[Any] = self._executable.shard_const_args(self.convention.constants)
         return constants
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
@@ -94,12 +98,12 @@ class Executable:
 
     def uncommitted(self) -> "Executable":
         """The same, with results that are not committed to their device."""
-        wiring = self.wiring._replace(fields=self.wiring.fields | {"committed": False})
-        return Executable(self._executable.xla_executable, wiring, self._in_tree)
+        convention = self.convention._replace(fields=self.convention.fields | {"committed": False})
+        return Executable(self._executable.xla_executable, convention, self._in_tree)
 
     def is_pinned_by(self, signature: Signature) -> bool:
         """Whether an argument that is really used is committed. Jit ignores where the others are."""
-        first, kept = len(self.wiring.constants), self.wiring.fields["kept_var_idx"]
+        first, kept = len(self.convention.constants), self.convention.fields["kept_var_idx"]
         return any(leaf.sharding is not None and i in kept for i, leaf in enumerate(signature.leaves, first))
 
     def fastpath(self, arrays: Sequence[Any], results: Sequence[Any]) -> Any:
@@ -108,7 +112,7 @@ class Executable:
             return None
         offered = {
             "executable": self._executable,
-            "out_tree": self.wiring.out_tree,
+            "out_tree": self.convention.out_tree,
             "args_flat": arrays,
             "out_flat": results,
             "effects": (),
@@ -121,5 +125,5 @@ class Executable:
 
     @functools.cached_property
     def compiled(self) -> Any:
-        arguments = self._in_tree.unflatten([jax.stages.ArgInfo(*argument) for argument in self.wiring.arguments])
-        return jax.stages.Compiled(self._executable, self._constants, arguments, self.wiring.out_tree)
+        arguments = self._in_tree.unflatten([jax.stages.ArgInfo(*argument) for argument in self.convention.arguments])
+        return jax.stages.Compiled(self._executable, self._constants, arguments, self.convention.out_tree)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import devices, objects, private
-from .executable import Wiring
+from .executable import CallingConvention
 from .signature import Leaf, Signature
 
 
@@ -65,9 +65,9 @@ def leaf_from_json(found: dict[str, Any]) -> Leaf:
     return Leaf(tuple(found["shape"]), dtype, found["weak"], sharding_from_json(found["sharding"]))
 
 
-def outputs(wiring: Wiring) -> list[Leaf]:
+def outputs(convention: CallingConvention) -> list[Leaf]:
     """An executable's results. They have a sharding only if they are committed."""
-    fields = wiring.fields
+    fields = convention.fields
     return [
         Leaf(aval.shape, aval.dtype, aval.weak_type, sharding if fields["committed"] else None)
         for aval, sharding in zip(fields["output_avals"], fields["output_shardings"], strict=True)

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from .._errors import summary
-from . import capabilities, compiling, context, dispatch, executable, objects, portable, private, program, pytrees
+from . import calling, capabilities, compiling, context, executable, objects, portable, private, program, pytrees
 from .context import Context
-from .executable import Executable, Wiring
+from .executable import CallingConvention, Executable
 from .signature import Leaf, Signature
 from .target import target
 
@@ -106,19 +106,21 @@ def _program_cache() -> None:
     _expect(len(others) == 2 and first == same and first not in others, "programs were not told apart")
 
 
-def _compiled() -> tuple[Any, Wiring]:
-    return program.Lowered(_sample().trace(_X, _X)).compile(compiling.Program.compile)
+def _compiled() -> tuple[Any, CallingConvention]:
+    return program.Lowering(_sample().trace(_X, _X)).compile(compiling.Program.compile)
 
 
 def _lower() -> None:
-    _, wiring = _compiled()
-    _expect(wiring.essence() == ([1], []) and wiring.out_tree.unflatten([0]) == {"out": 0}, "a lowering was misread")
+    _, convention = _compiled()
+    _expect(
+        convention.essence() == ([1], []) and convention.out_tree.unflatten([0]) == {"out": 0}, "a lowering was misread"
+    )
 
 
 def _loaded() -> Executable:
-    compiled, wiring = _compiled()
-    data = wiring.devices[0].client.serialize_executable(compiled)
-    return Executable(wiring.load(data), wiring, jax.tree.structure(((0, 0), {})))
+    compiled, convention = _compiled()
+    data = convention.devices[0].client.serialize_executable(compiled)
+    return Executable(convention.load(data), convention, jax.tree.structure(((0, 0), {})))
 
 
 def _load() -> None:
@@ -135,13 +137,13 @@ def _fast_call() -> None:
         asked.append(len(args[0]))
         return (loaded, list(args)) if len(args[0]) == 4 else None
 
-    call = dispatch.cpp_dispatcher(_sample(), choose)
+    call = calling.cpp_dispatcher(_sample(), choose)
     results = [call(a, a)["out"].tolist() for a in (_X, -_X)]
     _expect(results == [(2 * _X).tolist(), (-2 * _X).tolist()], "a call gave a wrong result")
     with compiling.providing(compiling.Program.compile):
         call(_X[:1], _X[:1])
     _expect(asked == [4, 1], "the dispatcher did not ask once for each signature")
-    placed = private.shard_arg(_X, loaded.wiring.fields["input_shardings"][0], None)
+    placed = private.shard_arg(_X, loaded.convention.fields["input_shardings"][0], None)
     _expect(placed.tolist() == _X.tolist(), "an argument was not placed")
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._errors import Detour
+from .._reasons import Code, Fallback
 from .compiling import Program, Provider, providing
-from .executable import Wiring, essence
+from .executable import CallingConvention, essence
 from .signature import Signature
 
 
@@ -19,11 +19,11 @@ def trace(jitted: Any, signature: Signature) -> Any:
     args, kwargs = signature.abstract_arguments(jitted)
     traced = jitted.trace(*args, **kwargs)
     if traced._consts or any(aval.is_high for aval in (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals)):
-        raise Detour("it closes over a tracer, or takes or returns a value that is not an array")
+        raise Fallback(Code.JIT_ONLY, "it closes over a tracer, or takes or returns a value that is not an array")
     return traced
 
 
-class Lowered:
+class Lowering:
     """A job after lowering. Unlike `jax.stages.Lowered`, it never puts placeholders in the user's pytrees."""
 
     def __init__(self, traced: Any) -> None:
@@ -34,7 +34,7 @@ class Lowered:
         # JAX hoists large constants as views of the user's arrays, which the user is free to change afterwards.
         self.constants = [c if isinstance(c, jax.Array) else np.array(c) for c in self._computation.const_args]
 
-    def compile(self, provider: Provider) -> tuple[Any, Wiring]:
+    def compile(self, provider: Provider) -> tuple[Any, CallingConvention]:
         """Have the provider supply the XLA executable, and JAX work out the rest."""
         seen = []
 
@@ -50,8 +50,8 @@ class Lowered:
 
                 clear_in_memory_compilation_cache()
                 unloaded = self._computation.compile({})._unloaded_executable
-        wiring = Wiring.of(unloaded, seen[0].options, self._arguments, self._out_tree, self.constants)
-        return unloaded.xla_executable, wiring
+        convention = CallingConvention.of(unloaded, seen[0].options, self._arguments, self._out_tree, self.constants)
+        return unloaded.xla_executable, convention
 
     def essence(self) -> Any:
         return essence(self._computation.compile_args["kept_var_idx"], self.constants)

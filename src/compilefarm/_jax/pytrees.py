@@ -7,14 +7,15 @@ import inspect
 import itertools
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
+from .._reasons import Code, Reason
 from . import capabilities, private
 
-_KEYS_NOT_KNOWN = "a key path was asked of {}, and JAX does not reveal how that class names its children"
 _HEAP_TYPE = 1 << 9
 
 # A registration never changes, and JAX keeps its class alive.
@@ -32,7 +33,7 @@ def registration(cls: type) -> tuple[Any, ...] | None:
     if not is_node(cls):
         return None
     if lacking := capabilities.lacking("user_pytrees"):
-        raise TypeError(lacking)
+        raise TypeError(str(lacking))
     if cls not in _registrations:
         listed = _listed(cls) or ()
         is_dataclass = all(isinstance(name, str) for name in listed)
@@ -88,13 +89,23 @@ def _captured_by(function: Any) -> dict[str, Any]:
 class HeldRegistration:
     """Stands in for JAX's registries, which take a class only once, while a library's hooks see a half-made class."""
 
-    flatten_with_keys: Any = None
+    def __init__(self) -> None:
+        self.flatten_with_keys: Any = None
+        self._thread = threading.get_ident()
 
     def register_node(self, cls: type, flatten: Any, unflatten: Any, flatten_with_keys: Any = None) -> None:
-        self.flatten_with_keys = flatten_with_keys
+        for registry in self._real():
+            registry.register_node(cls, flatten, unflatten, flatten_with_keys)
+        if not self._real():
+            self.flatten_with_keys = flatten_with_keys
 
     def register_dataclass_node(self, cls: type, data: Any, meta: Any) -> None:
-        pass
+        for registry in self._real():
+            registry.register_dataclass_node(cls, data, meta)
+
+    def _real(self) -> Any:
+        """Another thread's registrations are none of ours, and go through."""
+        return () if threading.get_ident() == self._thread else private.registries
 
 
 @contextlib.contextmanager
@@ -110,7 +121,7 @@ def holding_registrations() -> Iterator[HeldRegistration]:
         private.replace("registries", private.registries)
 
 
-def register(cls: Any, how: tuple[Any, ...], held: HeldRegistration, doubt: Callable[[str], None]) -> None:
+def register(cls: Any, how: tuple[Any, ...], held: HeldRegistration, doubt: Callable[[Reason], None]) -> None:
     """Repeat a registration. `doubt` is called if a later use of the class may differ from the original's."""
     kind, first, second = how
     if kind == "fields":
@@ -126,7 +137,7 @@ def register(cls: Any, how: tuple[Any, ...], held: HeldRegistration, doubt: Call
     jax.tree_util.register_pytree_node(cls, first, second, with_keys)
 
 
-def _guess_keys(cls: type, flatten: Any, doubt: Callable[[str], None]) -> Any:
+def _guess_keys(cls: type, flatten: Any, doubt: Callable[[Reason], None]) -> Any:
     """Number the children, as JAX does by default. That is harmless while JAX only wants names for its messages."""
 
     def flatten_with_keys(node: Any) -> Any:
@@ -134,7 +145,7 @@ def _guess_keys(cls: type, flatten: Any, doubt: Callable[[str], None]) -> Any:
         while caller.f_back and caller.f_globals.get("__name__") in ("jax._src.tree_util", "jax._src.tree"):
             caller = caller.f_back
         if not caller.f_globals.get("__name__", "").startswith("jax."):
-            doubt(_KEYS_NOT_KNOWN.format(cls.__qualname__))
+            doubt(Reason(Code.KEY_PATHS, cls.__qualname__))
         children, data = flatten(node)
         return [(jax.tree_util.FlattenedIndexKey(i), child) for i, child in enumerate(children)], data
 

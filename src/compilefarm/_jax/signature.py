@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental.layout import Format
 
-from .._errors import Detour, summary
+from .._errors import summary
+from .._reasons import Code, Fallback
 from . import private
 
 
@@ -24,7 +25,7 @@ class Leaf(NamedTuple):
     def of(value: Any, traced: bool = False) -> "Leaf":
         aval = jax.api_util.shaped_abstractify(value)
         if type(aval) is not jax.core.ShapedArray or isinstance(value, jax.core.Tracer) != traced:
-            raise Detour(f"an argument is a {type(value).__name__}, not an array")
+            raise Fallback(Code.JIT_ONLY, f"an argument is a {type(value).__name__}, not an array")
         if traced:
             return Leaf(aval.shape, aval.dtype, aval.weak_type)
         sharding = getattr(value, "sharding", None) if getattr(value, "_committed", True) else None
@@ -60,7 +61,7 @@ class Signature(NamedTuple):
     def of(
         jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: bool = False
     ) -> "tuple[Signature, list[Any]]":
-        """A call's signature and its arrays. Raises `Detour` for arguments that only jit can take, or refuse."""
+        """A call's signature and its arrays. Raises `Fallback` for arguments that only jit can take, or refuse."""
         info = jitted._jit_info
         positions = {i + len(args) if i < 0 else i for i in info.static_argnums}
         statics = [Static(i, type(value), value) for i, value in enumerate(args) if i in positions]
@@ -74,7 +75,7 @@ class Signature(NamedTuple):
             signature = Signature(tree, tuple([Leaf.of(value, traced) for value in values]), tuple(statics))
             hash(signature)
         except (TypeError, ValueError, OverflowError) as error:
-            raise Detour(f"its arguments have no signature ({summary(error)})") from error
+            raise Fallback(Code.JIT_ONLY, f"its arguments have no signature ({summary(error)})") from error
         return signature, values
 
     def on(self, device: Any) -> "Signature":
@@ -113,8 +114,10 @@ class Signature(NamedTuple):
             if Signature.of(jitted, args, kwargs)[0].tree == self.tree:
                 return args, kwargs
         except Exception as error:
-            raise Detour(f"a pytree among its arguments takes only real arrays ({summary(error)})") from error
-        raise Detour("a pytree among its arguments changes when it is rebuilt")
+            raise Fallback(
+                Code.JIT_ONLY, f"a pytree among its arguments takes only real arrays ({summary(error)})"
+            ) from error
+        raise Fallback(Code.JIT_ONLY, "a pytree among its arguments changes when it is rebuilt")
 
     def _by_name(self, jitted: Any) -> dict[str, Any]:
         """Each argument's tree, or its `Static`, by the name of its parameter."""

@@ -5,6 +5,7 @@ A set of dependencies maps `kind:name` to a digest of what was found. Values are
 
 import functools
 import gc
+import hashlib
 import importlib.machinery
 import os
 import random
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from .._digest import Hasher, digest
-from .._errors import Detour
+from .._reasons import Fallback
 from . import annotations, packages
 from .fingerprint import fingerprint
 from .graph import Graph
@@ -43,11 +44,8 @@ UNREADABLE = "unreadable"
 def _file(path: str) -> str:
     if not stat.S_ISREG(os.stat(path).st_mode):
         return UNREADABLE
-    hasher = Hasher()
-    with open(path, "rb", buffering=0) as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
-    return hasher.hexdigest()
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, Hasher).hexdigest()
 
 
 def _exists(path: str) -> str:
@@ -139,21 +137,15 @@ def _held_by(function: Any) -> list[tuple[Any, Any]]:
 def _digest_of(value: Any) -> str:
     try:
         return fingerprint(Graph(), {"": value}).digest
-    except Detour:
+    except Fallback:
         return f"{UNREADABLE} in {os.getpid()}"
-
-
-def surroundings() -> dict[str, Any]:
-    """The parts of a process's state that dependencies are relative to."""
-    variables = getattr(os.environ, "_data", os.environ)  # A copy of this takes no decoding.
-    return {"the environment": dict(variables), "the working folder": observe("cwd:"), "sys.argv": list(sys.argv)}
 
 
 def random_states() -> dict[str, Any]:
     numpy_state = np.random.get_state(legacy=False)["state"]
     return {
-        "the global state of `random`": random.getstate(),
-        "the global state of `numpy.random`": [np.asarray(part).tobytes() for part in numpy_state.values()],
+        "random": random.getstate(),
+        "numpy.random": [np.asarray(part).tobytes() for part in numpy_state.values()],
     }
 
 

@@ -6,7 +6,8 @@ from itertools import repeat
 from typing import Any
 
 from .._digest import Hasher, digest, digest_parts
-from .._errors import Detour, summary
+from .._errors import summary
+from .._reasons import Code, Fallback
 from . import recipes
 from .graph import Graph, Node
 
@@ -26,7 +27,7 @@ class _Part:
 
 
 def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
-    """Raises `Detour`, naming the object, if the walk meets one that it cannot describe."""
+    """Raises `Fallback`, naming the object, if the walk meets one that it cannot describe."""
     parts = [_Part(label, label) for label in roots]
     pending = list(zip(roots.values(), parts, strict=True))[::-1]
     # An object met again is hashed as its place within its part, so a change in one part leaves the others alone.
@@ -64,8 +65,8 @@ def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
 def _node(graph: Graph, value: Any, part: _Part) -> Node:
     try:
         return graph.node(value)
-    except Detour:
+    except Fallback:
         raise
     except Exception as error:
         kind = recipes.type_name(value if isinstance(value, type) else type(value))
-        raise Detour(f"{part.label} holds a {kind}, which cannot be fingerprinted ({summary(error)})") from error
+        raise Fallback(Code.NO_FINGERPRINT, f"{part.label} holds a {kind}", summary(error)) from error

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import Detour
+from .._reasons import Code, Fallback
 from . import makers
 
 # Recipes by the name of a type. See `recipes`.
@@ -21,7 +21,7 @@ RULES: dict[str, Callable[[Any], tuple[Any, ...]]] = {
 }
 
 # Objects that a trace cannot tell from another, by the name of their type: the attribute that holds the other.
-STANDS_FOR = {"compilefarm.Function": "_plain"}
+STANDS_FOR = {"compilefarm.Function": "_original"}
 
 # Wrappers that sort arguments into traced and static, by the name of their type: the attribute that holds the jit.
 FILTERS = {"equinox._jit._JitWrapper": "_cached"}
@@ -29,7 +29,7 @@ FILTERS = {"equinox._jit._JitWrapper": "_cached"}
 # Modules whose reducers for other people's types come and go with an import: Dask's, for this one. A worker has none.
 PASSING_REDUCERS = ("tblib.pickling_support",)
 
-# Importing these starts a backend, after which the nursery could not fork.
+# Importing these starts a backend, after which the fork server could not fork.
 START_A_BACKEND = ("blackjax",)
 
 # Environment variables that a library reads when it is imported, by prefix.
@@ -91,16 +91,16 @@ _CARRIED = (
 )
 # Tracing calls these, and they record what they see, so they must be called where they live.
 _HANDLERS = {
-    State("numpyro.primitives", "_PYRO_STACK"): "a NumPyro handler is active",
-    State("flax.linen.module", "_global_interceptor_stack._storage"): "a Flax method interceptor is active",
+    State("numpyro.primitives", "_PYRO_STACK"): "a NumPyro handler",
+    State("flax.linen.module", "_global_interceptor_stack._storage"): "a Flax method interceptor",
 }
 
 
 def current(reached: Set[str]) -> dict[State, Any]:
     """The state of the libraries that a job reaches, and whatever is plainly switched on in any other."""
-    for state, reason in _HANDLERS.items():
+    for state, handler in _HANDLERS.items():
         if getattr(*state.holder(), None):
-            raise Detour(reason)
+            raise Fallback(Code.HANDLER, handler)
     values = {}
     for state in _CARRIED:
         holder, name = state.holder()

@@ -62,9 +62,9 @@ class OrderedFrozenSet(_InOrder, frozenset[Any]):
 
 def ordered_set(frozen: bool, items: Iterable[Any]) -> Any:
     order = list(items)
-    plain = frozenset(order) if frozen else set(order)
-    if list(map(id, plain)) == list(map(id, order)):
-        return plain
+    usual = frozenset(order) if frozen else set(order)
+    if list(map(id, usual)) == list(map(id, order)):
+        return usual
     ordered = OrderedFrozenSet(order) if frozen else OrderedSet(order)
     ordered.order = order
     return ordered

@@ -11,14 +11,14 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .._digest import digest
-from .._errors import Detour
+from .._format import PRESENT_NAMES, STORED_NAMES
+from .._format import Name as Name
+from .._reasons import Code, Fallback
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _PYTHON = "python"  # The identity of the standard library. Python's version is part of the target.
 _MAIN = ("__main__", "__mp_main__")
-
-Name = tuple[str, str]
 
 # Installed things stay installed, and stay alive anyway, so a yes is remembered.
 _installed_modules: dict[str, Any] = {}
@@ -82,7 +82,7 @@ def describe(top: str) -> str:
     versions = [os.path.basename(info).removesuffix(".dist-info") for info in _owners(top, locate(top) or "") or ()]
     try:
         return " ".join([*(version.partition("-")[2] for version in versions), f"(build {identity(top)[:8]})"])
-    except Detour:
+    except Fallback:
         return "built on an editable install"
 
 
@@ -174,7 +174,7 @@ def _digest_of_distributions(owners: tuple[str, ...]) -> str:
 def _digest_of_record(info: str) -> str:
     name = os.path.basename(info).removesuffix(".dist-info")
     if b'"editable":true' in _read(info, "direct_url.json").replace(b" ", b"") and not name.startswith("compilefarm-"):
-        raise Detour(f"installed code that it uses requires {name}, an editable install, whose edits no key can see")
+        raise Fallback(Code.EDITABLE, name)
     # Rows for scripts, bytecode and the installer's own notes differ from one install to the next.
     rows = _read(info, "RECORD").splitlines()
     kept = sorted(row for row in rows if not (row.startswith(b"..") or b".pyc," in row or b".dist-info/" in row))
@@ -210,6 +210,7 @@ def is_users_function(value: Any) -> bool:
 
 def lookup(module: str, path: str) -> Any:
     """Stored pickles name this function."""
+    module, path = PRESENT_NAMES.get((module, path), (module, path))
     found = importlib.import_module(module)
     # JAX still uses some classes whose public names it has deprecated. The user has no part in that, so no warning.
     deprecated = getattr(found, "__dict__", {}).get("_deprecations") if module.startswith("jax.") else None
@@ -227,8 +228,8 @@ def installed_name(value: Any) -> Name | None:
         if module in sys.modules and is_installed(module) and lookup(module, path) is value:
             if any(map(is_users_function, layers(value))):
                 return None
-            _installed_names[id(value)] = value, (module, path)
-            return module, path
+            _installed_names[id(value)] = value, STORED_NAMES.get((module, path), (module, path))
+            return _installed_names[id(value)][1]
     except Exception:
         pass
     return None

@@ -229,11 +229,11 @@ def singleton_name(value: Any) -> packages.Name | None:
         return packages.variable_holding(value, anywhere=True)
     if not is_python_class(kind) or isinstance(value, logging.Logger | enum.Enum):
         return None
-    stateless = kind.__basicsize__ <= _Plain.__basicsize__ and not attributes(value) and not hasattr(kind, "__slots__")
+    stateless = kind.__basicsize__ <= _Empty.__basicsize__ and not attributes(value) and not hasattr(kind, "__slots__")
     return packages.variable_holding(value, anywhere=stateless)
 
 
-class _Plain:
+class _Empty:
     pass
 
 

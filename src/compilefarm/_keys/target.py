@@ -8,19 +8,17 @@ from typing import Any
 import jax
 
 from .._digest import digest, digest_parts
-from .._errors import Detour
+from .._format import PROGRAM_KEY_VERSION
 from .._jax import target as jax_target
+from .._reasons import Fallback
 from . import packages
-
-# Raise this when a change could make an old key stand for something else.
-KEY_VERSION = "1"
 
 
 def builds() -> dict[str, str]:
     """The versions of Python and JAX. Two builds of jaxlib or of a device plugin may share a version number."""
     try:
         found = [packages.identity(top) for top in ("jax", *_plugins()) if packages.is_installed(top)]
-    except Detour:  # Part of JAX is an editable install, so nothing built now can be vouched for later.
+    except Fallback:  # Part of JAX is an editable install, so nothing built now can be vouched for later.
         found = [os.urandom(16).hex()]
     return jax_target.versions() | {"the build of JAX or its plugins": digest(" ".join(found))}
 
@@ -40,4 +38,4 @@ def target() -> dict[str, str]:
 
 
 def program_key(parts: dict[str, str]) -> str:
-    return digest_parts(parts | target() | {"version": KEY_VERSION})
+    return digest_parts(parts | target() | {"version": PROGRAM_KEY_VERSION})

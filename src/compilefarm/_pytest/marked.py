@@ -7,22 +7,22 @@ state calls for: nearly always a hit, or else what it has patched.
 import contextlib
 import functools
 import inspect
-import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pytest
 
 from .._api import spec
-from .._api.enable import plain
+from .._api.enable import hook
 from .._api.farm import Farm
-from .._coordinator.job import Job
-from .._coordinator.scheduler import Urgency
+from .._api.function import Function, settled_context
+from .._api.request import jit_of
 from .._diagnosis.tally import Count
-from .._workers import resources
-
-if TYPE_CHECKING:
-    from .._api.function import Function
+from .._driver.batch import Batch, Purpose
+from .._driver.job import Job
+from .._executors import resources
+from .._executors.scheduler import Urgency
+from .._steps.values import Policy, Result
 
 
 class _Marker(NamedTuple):
@@ -44,7 +44,7 @@ class Marked:
         self._teams = min(total, xdist["workercount"])
         share = len(range(self._place, total, xdist["workercount"]))
         self.farm = Farm(workers=max(share, 1) if total else 0)
-        self._unclaimed: dict[str, Job] = {}
+        self._ahead: list[Job] = []
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
@@ -54,19 +54,15 @@ class Marked:
         """Whatever goes wrong here will go wrong again in the tests that it concerns, and is reported there."""
         if self._place >= self._teams:
             return
-        markers = _distinct_markers(items)[self._place :: self._teams]
-        for _, alike in itertools.groupby(markers, key=lambda marker: marker[2:]):
-            jobs: list[Job] = []
-            origin = None
-            for marker in alike:
-                with contextlib.suppress(Exception):
-                    function, specs = self._function(marker)
-                    jobs += function._expect(specs)
-                    origin = function._origin
+        jobs: list[Job] = []
+        for marker in _distinct_markers(items)[self._place :: self._teams]:
             with contextlib.suppress(Exception):
-                if origin and origin.retrace != "always" and origin.store().root:
-                    origin.batch(jobs, background=True, urgency=Urgency.AHEAD, loads=False).start()
-                    self._unclaimed |= {job.key: job for job in reversed(jobs) if job.route != "cached"}
+                function, specs = self._function(marker)
+                if marker.retrace != "always" and self.farm._cache:
+                    jobs += function._expect(specs, settled_context(function._policy))
+        with contextlib.suppress(Exception):
+            Batch(jobs, self.farm._pool, Purpose(background=True, loads=False, urgency=Urgency.AHEAD)).start()
+            self._ahead = list(jobs)
 
     def function_for(self, item: pytest.Item) -> "Function[..., Any]":
         try:
@@ -77,32 +73,38 @@ class Marked:
         return function
 
     def _function(self, marker: _Marker) -> "tuple[Function[..., Any], list[spec.Spec]]":
-        from .._api.function import Function
-        from .._api.origin import Origin
-        from .._api.request import jit_of
-
         if not callable(marker.function):
             raise TypeError(f"its first argument is a {type(marker.function).__name__}. Give one function.")
         ((name, function, specs),), _ = spec.read(marker.function, marker.spec)
-        farm = self.farm._coordinator
-        origin = Origin(self.farm._cache, marker.retrace, marker.salt, marker.timeout, farm.workers, farm)
-        return Function._of(jit_of(function), name, str(name), origin, is_precompiled=True), specs
+        pool = self.farm._pool
+        policy = Policy(self.farm._cache, marker.retrace, marker.salt, marker.timeout, pool.workers)
+        return Function._of(jit_of(function), name, str(name), policy, is_precompiled=True, pool=pool), specs
 
     def _request(self, function: "Function[..., Any]", specs: list[spec.Spec]) -> None:
-        jobs = function._expect(specs)
+        jobs = function._expect(specs, settled_context(function._policy))
         try:
-            function._origin.batch(jobs).run()
+            function._batch(jobs).run()
         except BaseException:
             function._reset()
             raise
-        for job in jobs:
-            ahead = self._unclaimed.pop(job.key, None)
-            if ahead and job.route == "cached" and ahead.route in ("worker", "retraced"):
-                job.route, job.reason, job.saved = ahead.route, ahead.reason, ahead.saved
-                job.seconds = ahead.seconds | job.seconds
-            if plain.tally and not job.error:
-                is_hit = job.route in ("cached", "retraced")
-                plain.tally.count(Count.of(sum(job.seconds.values()), job.saved if is_hit else None))
+        for index, job in list(function._jobs.items()):
+            result = self._credited(job.result)
+            function._jobs[index] = Job(job.request, result, job.stage)
+            if hook.tally and not result.error:
+                is_hit = result.route in ("cached", "retraced")
+                hook.tally.count(Count.of(sum(result.seconds.values()), result.seconds_saved if is_hit else None))
+
+    def _credited(self, result: Result) -> Result:
+        """The first test to hit what was built ahead reports how it was built."""
+        for job in self._ahead if result.route == "cached" else ():
+            ahead = job.result
+            if ahead.function_key == result.function_key and ahead.outcome in ("worker", "retraced"):
+                self._ahead.remove(job)
+                spans = (*(span for span in ahead.spans if span.in_worker), *result.spans)
+                return result._replace(
+                    route=ahead.route, reason=ahead.reason, seconds_saved=ahead.seconds_saved, spans=spans
+                )
+        return result
 
 
 def _requested_workers(config: pytest.Config) -> int | None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import pytest
 
-from .._api.enable import plain
-from .._cache.store import Store, resolve_folder
+from .._api.enable import hook
 from .._diagnosis.tally import Tally
 from .._errors import printable
+from .._storage.store import Store, resolve_folder
 
 _MOST_LISTED = 10
 
@@ -21,11 +21,11 @@ class Summary:
             raise pytest.UsageError(error) from error
         self._tally, patch = Tally(), pytest.MonkeyPatch()
         # Pytest can be run from a process that goes on afterwards.
-        patch.setattr(plain, "tally", self._tally)
-        patch.setattr(plain, "store", store)
+        patch.setattr(hook, "tally", self._tally)
+        patch.setattr(hook, "store", store)
         config.add_cleanup(patch.undo)
-        config.add_cleanup(plain.trim)
-        plain.use(store)
+        config.add_cleanup(hook.trim)
+        hook.use(store)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:

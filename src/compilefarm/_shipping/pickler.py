@@ -12,11 +12,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from .._format import PRESENT_NAMES
 from .._jax import pytrees
 from .._keys import annotations, libraries, makers, packages, recipes
 from .._keys.bindings import ABSENT, MODULE_NOTES, Binding, Bindings
-from . import arrival
-from .arrival import Arrival
+from . import unpickling
+from .unpickling import UnpickleContext
 
 _FUNCTION_STATE = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _SEEDED = ("__module__", "__slots__", "__orig_bases__")
@@ -100,7 +101,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is np.ndarray:
             return _as_bytes(value) if self._sets_aside and _stays_in_band(value) else NotImplemented
         if kind is types.CodeType:  # Some versions of cloudpickle drop the file, which tracebacks and profiles need.
-            return arrival.make_code, (_Recipe(*self.dispatch_table[kind](value)), value.co_filename)
+            return unpickling.make_code, (_Recipe(*self.dispatch_table[kind](value)), value.co_filename)
         if kind is types.CellType:
             return self._cell(value)
         if isinstance(value, types.ModuleType):
@@ -109,12 +110,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return makers.same, (getattr(value, attribute),)
         is_code = kind is types.FunctionType or isinstance(value, type)
         if callable(value) and (name := packages.installed_name(value)):
-            return NotImplemented if is_code else (packages.lookup, name)
+            is_where_it_says = is_code and name == (value.__module__, value.__qualname__)
+            return NotImplemented if is_where_it_says else (packages.lookup, name)
         if (
             is_code
             and self._is_reply
             and (name := _own_name(value))
-            and not isinstance(sys.modules[name[0]], arrival.Stub)
+            and not isinstance(sys.modules[name[0]], unpickling.Stub)
         ):
             return packages.lookup, name  # From a module that tracing imported.
         if isinstance(value, type):
@@ -133,7 +135,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         value = self._namespace(packages.namespace(binding.value)) if binding.passed_through else binding.value
         if binding.owner is None:
             return value if binding.passed_through else None
-        return _Recipe(arrival.bind, (self._namespace(binding.owner), binding.name, value))
+        return _Recipe(unpickling.bind, (self._namespace(binding.owner), binding.name, value))
 
     def _namespace(self, namespace: dict[str, Any]) -> Any:
         """What stands for a namespace: the module that it belongs to, imported or made as a stub."""
@@ -145,33 +147,33 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 notes = {note: namespace[note] for note in MODULE_NOTES if note in namespace}
                 if "__path__" in notes:
                     notes["__path__"] = list(notes["__path__"])
-                recipe = _Recipe(arrival.make_module, (notes, tuple(namespace), name is not None))
+                recipe = _Recipe(unpickling.make_module, (notes, tuple(namespace), name is not None))
             self._stand_ins[id(namespace)] = namespace, recipe
         return self._stand_ins[id(namespace)][1]
 
     def _module(self, module: types.ModuleType) -> Any:
         namespace = packages.namespace(module)
         recipe = self._namespace(namespace)
-        if recipe.recipe[0] is arrival.make_module:
+        if recipe.recipe[0] is unpickling.make_module:
             self._unsent += self._bindings.of_namespace(namespace)
         return makers.same, (recipe,)
 
     def _cell(self, cell: types.CellType) -> Any:
         try:
-            return arrival.make_cell, (), (cell.cell_contents,), None, None, arrival.fill_cell
+            return unpickling.make_cell, (), (cell.cell_contents,), None, None, unpickling.fill_cell
         except ValueError:
-            return arrival.make_cell, ()
+            return unpickling.make_cell, ()
 
     def _function(self, function: types.FunctionType) -> Any:
         state = {name: getattr(function, name) for name in _FUNCTION_STATE}
         home = (
             function.__globals__ if id(function.__globals__) in self._places else self._namespace(function.__globals__)
         )
-        if isinstance(home, _Recipe) and home.recipe[0] is arrival.make_module:
+        if isinstance(home, _Recipe) and home.recipe[0] is unpickling.make_module:
             self._unsent += self._bindings.of_function(function)
             state |= annotations.of_function(function)
         arguments = function.__code__, home, function.__name__, annotations.closure(function), _own_name(function)
-        return arrival.make_function, arguments, (state, dict(vars(function))), None, None, arrival.fill_function
+        return unpickling.make_function, arguments, (state, dict(vars(function))), None, None, unpickling.fill_function
 
     def _class(self, cls: type) -> Any:
         if recipe := recipes.class_recipe(cls):
@@ -189,7 +191,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         subclasses = recipes.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else []
         state = namespace, pytrees.registration(cls), subclasses
         arguments = type(cls), cls.__name__, cls.__bases__, seed, fields, _own_name(cls)
-        return arrival.make_class, arguments, state, None, None, arrival.fill_class
+        return unpickling.make_class, arguments, state, None, None, unpickling.fill_class
 
 
 def _stays_in_band(array: np.ndarray[Any, Any]) -> bool:
@@ -200,7 +202,7 @@ def _stays_in_band(array: np.ndarray[Any, Any]) -> bool:
 
 def _as_bytes(array: np.ndarray[Any, Any]) -> Any:
     order: Any = "F" if array.flags.fnc else "C"
-    return arrival.make_array, (np.ravel(array, order).view(np.uint8), array.dtype, array.shape, order)
+    return unpickling.make_array, (np.ravel(array, order).view(np.uint8), array.dtype, array.shape, order)
 
 
 def _own_name(value: Any) -> packages.Name | None:
@@ -213,6 +215,9 @@ def _own_name(value: Any) -> packages.Name | None:
 
 class _Unpickler(pickle.Unpickler):
     known: Sequence[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(*PRESENT_NAMES.get((module, name), (module, name)))
 
     def persistent_load(self, reference: Any) -> Any:
         if isinstance(reference, int):
@@ -229,17 +234,19 @@ def dumps(
     return file.getvalue()
 
 
-def loads(data: bytes, how: Arrival | None = None, known: Sequence[Any] = (), buffers: Sequence[Any] = ()) -> Any:
-    how = how or Arrival()
+def loads(
+    data: bytes, how: UnpickleContext | None = None, known: Sequence[Any] = (), buffers: Sequence[Any] = ()
+) -> Any:
+    how = how or UnpickleContext()
     unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
     unpickler.known = known
-    token = arrival.current.set(how)
+    token = unpickling.current.set(how)
     try:
         value = unpickler.load()
         while unpickler.load() is not None:
             pass
     finally:
-        arrival.current.reset(token)
+        unpickling.current.reset(token)
     for stub in how.stubs:
-        arrival.restore_order(stub)
+        unpickling.restore_order(stub)
     return value

@@ -1,1 +1,0 @@
-"""Takes each job along the first route that is safe."""

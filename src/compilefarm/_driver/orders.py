@@ -1,0 +1,56 @@
+"""Makes the order for each job that goes to a worker: its task, what it needs, and why it missed."""
+
+import functools
+from collections import defaultdict
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._executors import resources
+from .._executors.messages import Task
+from .._executors.scheduler import Needs
+from .._executors.tasks import TaskBuilder
+from .._keys.snapshot import Observer
+from .._reasons import Code, Fallback, Reason
+from . import history
+from .job import Job
+from .pipeline import Plan
+
+if TYPE_CHECKING:
+    from .batch import Batch
+
+
+class Order(NamedTuple):
+    task: Task
+    needs: Needs
+    parts: dict[str, str]  # The key's, to remember for explaining a later miss.
+
+
+def with_orders(batch: "Batch", observer: Observer, plans: dict[Job, Plan]) -> dict[Job, Plan]:
+    """A function is pickled once for all its jobs. A job that cannot travel gets the reason, and no order."""
+    purpose, by_function = batch.purpose, defaultdict(list)
+    for job in plans:
+        by_function[id(job.request.jitted)].append(job)
+    keep = purpose.background or any(job.request.policy.retrace == "verify" for job in plans)
+    builder = functools.cache(lambda: TaskBuilder(observer, purpose.background, keep))
+    groups, ordered = list(by_function.values()), {}
+    for group in groups:
+        try:
+            parcel = builder().parcel([(job.request, plans[job].keyed) for job in group])
+        except Fallback as fallback:
+            if len(group) > 1:  # The fault may lie in one signature alone.
+                groups += [[job] for job in group]
+            else:
+                ordered[group[0]] = plans[group[0]]._replace(reason=fallback.reason)
+            continue
+        for index, job in enumerate(group):
+            request, _, keyed, found, _, reason = plans[job]
+            assert keyed
+            store = batch.store(request)
+            task, gpus = builder().task(request, keyed, parcel, index, store.root and store.folder, purpose.only_counts)
+            needs = Needs(memory=resources.WORKER_MEMORY, gpus=gpus, urgency=purpose.urgency, kind=task.kind)
+            parts = history.labelled_parts(request, keyed) if store.root else {}
+            if last := history.recall(store, request):
+                needs = needs._replace(seconds=last.seconds, memory=last.memory)
+            if not found and not reason:
+                reason = history.explain(last, parts) if store.root else Reason(Code.NO_CACHE)
+            ordered[job] = plans[job]._replace(order=Order(task, needs, parts), reason=reason)
+    return ordered

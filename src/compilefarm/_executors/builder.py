@@ -1,0 +1,247 @@
+"""One job inside a worker: unpack, check, trace, check again, compile, and pack the answer."""
+
+import collections
+import contextlib
+import functools
+import os
+import random
+import resource
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._errors import is_out_of_memory, summary
+from .._jax import census, context, devices
+from .._jax.context import Context
+from .._jax.program import Lowering
+from .._keys import dependencies, libraries, packages
+from .._keys.dependencies import observe
+from .._keys.parts import contrast, differences
+from .._keys.recorder import Recorder
+from .._keys.snapshot import Observer, Snapshot
+from .._keys.target import target
+from .._reasons import Code, Fallback, Reason
+from .._shipping import pickler
+from .._shipping.unpickling import UnpickleContext
+from .._steps.compile import compile
+from .._steps.trace import trace
+from .._steps.values import Evidence, Stopwatch, seconds_by_phase
+from .._storage.entry import Entry
+from .._storage.store import Store
+from .messages import Built, CallerState, Counted, Outdated, Parcel, Raised, Refused, Startup, Task
+
+
+def set_environment(wanted: dict[str, str]) -> None:
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted)
+
+
+def _ambient_state() -> dict[Reason, Any]:
+    """What tracing can change without going through any object that the walk reached, by the reason if it does."""
+    variables = getattr(os.environ, "_data", os.environ)  # A copy of this takes no decoding.
+    process = {"the environment": dict(variables), "the working folder": observe("cwd:"), "sys.argv": list(sys.argv)}
+    states = {Reason(Code.RANDOM_STATE, name): state for name, state in dependencies.random_states().items()}
+    return states | {Reason(Code.SIDE_EFFECTS, f"{name} changed"): state for name, state in process.items()}
+
+
+class _CallersStore(Store):
+    """For one job on another machine. The caller looks its program up, holds the lock, and stores the result."""
+
+    def __init__(self, ask: Callable[[str], Entry | None]) -> None:
+        super().__init__(None)
+        self._ask = functools.cache(ask)
+
+    def read(self, kind: str, key: str) -> Entry | None:
+        return self._ask(key)
+
+
+class Builder:
+    def __init__(self, startup: Startup, announce: Callable[[str], None], ask: Callable[[str], Entry | None]) -> None:
+        self._announce, self._ask = announce, ask
+        self._recorder = Recorder()
+        self._recorder.on_import = self._check_import
+        self._epochs: dict[str, int] = collections.defaultdict(context.new_epoch)
+        self._own_modules = {name: sys.modules[name] for name in packages.users_modules()}
+        self._caller: CallerState | None = None
+        self._parcel: Parcel | None = None
+        self._unpickled = UnpickleContext()
+        self._stubs: set[str] = set()
+        self._objects: list[Any] = []
+        if startup.devices:
+            devices.stand_in_for(startup.devices)
+
+    def build(self, task: Task) -> Built | Counted | Refused | Raised | Outdated:
+        self._objects = []
+        _reset_peak_memory()
+        outcome: Built | Counted | Refused | Raised
+        try:
+            if task.caller.is_remote:
+                _require_fit(task)
+            if task.caller is not self._caller:
+                self._enter(task.caller)
+            if not dependencies.hold(self._recorder.by_installed_code):
+                return Outdated()
+            with self._context.applied(), warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("default")
+                outcome = self._build(task, caught)
+        except Fallback as fallback:
+            outcome = Refused(fallback.reason, unfit=fallback.reason.code is Code.MACHINE_UNFIT)
+        except BaseException as error:
+            outcome = Refused(self._unpickled.doubts[0]) if self._unpickled.doubts else self._raised(error)
+        if isinstance(outcome, Refused):
+            outcome = outcome._replace(dependencies=self._recorder.dependencies)
+        if not isinstance(outcome, Built | Counted):
+            # Whatever went wrong may have left its mark on the function's objects or on this process.
+            self._caller = self._parcel = None
+            random.seed()
+            np.random.seed()
+        return outcome
+
+    def _enter(self, caller: CallerState) -> None:
+        set_environment(caller.environment)
+        os.chdir(caller.folder)
+        sys.path[:], sys.argv[:] = caller.path, caller.argv
+        sys.setrecursionlimit(caller.recursion_limit)
+        sys.path_importer_cache.clear()
+        self._drop_users_modules()
+        if difference := differences(caller.target, target()):
+            raise Fallback(Code.TARGET_CHANGED, difference)
+        self._context: Context = pickler.loads(caller.context)
+        self._context.install()
+        self._store = functools.cache(Store)
+        self._caller, self._parcel = caller, None
+
+    def _drop_users_modules(self) -> None:
+        lazily_imported = [
+            name.removeprefix("module:") for name in self._recorder.by_users_code if name.startswith("module:")
+        ]
+        for name in [*self._stubs, *lazily_imported]:
+            if not packages.is_installed(name):
+                sys.modules.pop(name, None)
+        sys.modules.update(self._own_modules)
+        self._recorder.forget_users_code()
+        self._stubs = set()
+
+    def _unpack(self, parcel: Parcel) -> None:
+        self._drop_users_modules()
+        self._unpickled, modules = UnpickleContext(install=True), len(sys.modules)
+        # A failed job may have written to arrays, which are views of these buffers; the first check would see that.
+        try:
+            self._jitted, self._jobs = pickler.loads(parcel.data, self._unpickled, buffers=parcel.buffers)
+        except Exception as error:
+            raise Fallback(Code.NOT_UNPICKLED, summary(error)) from error
+        finally:
+            self._stubs = {stub.__name__ for stub in self._unpickled.stubs}
+        if len(sys.modules) > modules + len(self._stubs - self._own_modules.keys()):
+            self._context.install()  # Importing a library may have defined an option, or set one.
+        self._parcel = parcel
+
+    def _check_import(self, name: str) -> None:
+        self._parcel = None  # The module's state is in no fingerprint, so no later job may see it.
+        if self._caller and name in self._caller.users_modules:
+            self._unpickled.doubts.append(Reason(Code.OUTSIDE_KEY, f"imported `{name}`"))
+
+    def _doubt_devices(self) -> None:
+        self._unpickled.doubts.append(Reason(Code.DEVICE_LIST))
+
+    def _observe(self, task: Task) -> Observer:
+        now = Context.current()
+        options = now.options
+        if options.keys() != self._context.options.keys():  # Some options exist only once their module is imported.
+            options = {name: options.get(name, value) for name, value in self._context.options.items()}
+        return Observer(Context(options, now.scopes, now.legacy_mesh, now.foreign), task.parcel.absent)
+
+    def _build(self, task: Task, caught: list[warnings.WarningMessage]) -> Built | Counted | Refused:
+        watch = Stopwatch(self._announce)
+        with contextlib.ExitStack() as stack:
+            with watch.phase("unpack"):
+                if task.parcel is not self._parcel:
+                    self._unpack(task.parcel)
+                signature, library_state = self._jobs[task.index]
+                stack.enter_context(libraries.applied(library_state))
+                before = self._observe(task).snapshot(self._jitted, signature)
+                if before.digest != task.digest:
+                    return Refused(Reason(Code.COPY_DIFFERS), before.parts)
+                self._objects, ambient = before.fingerprint.objects, _ambient_state()
+                caught.clear()
+            with devices.watching_listings(self._doubt_devices), self._recorder.recording():
+                traced = trace(
+                    self._jitted, signature, self._epochs[before.context_digest], watch, not task.only_counts
+                )
+            self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
+        evidence = Evidence(
+            self._recorder.dependencies | dependencies.memos(self._objects),
+            self._recorder.unrepeatable,
+            tuple(
+                (w.category.__module__, w.category.__qualname__, str(w.message), w.filename, w.lineno) for w in caught
+            ),
+            sum(span.seconds for span in watch.spans[1:]),
+        )
+        if task.only_counts:
+            return Counted(census.take(traced, packages.is_users_file), evidence)
+        return self._compile(task, traced, evidence, watch)
+
+    def _compile(self, task: Task, lowering: Lowering, evidence: Evidence, watch: Stopwatch) -> Built | Refused:
+        store = _CallersStore(self._ask) if task.caller.is_remote else self._store(task.cache)
+        with watch.phase("compile"):
+            _, convention, artifact, was_cached = compile(lowering, store, task.name)
+        try:
+            if artifact is None:
+                raise TypeError("XLA cannot serialize its executable")
+            artifact = artifact._replace(convention=pickler.dumps(convention, known=self._objects))
+        except Exception as error:
+            return Refused(Reason(Code.CANNOT_RETURN, summary(error)), compiled=not was_cached)
+        if _has_foreign_calls(artifact.program.header["custom_calls"]):
+            artifact = artifact._replace(imports=tuple(self._recorder.imported))
+        if was_cached:
+            watch.rename_last("reuse")
+        seconds = seconds_by_phase(watch.spans)
+        return Built(artifact, evidence, not was_cached, list(store.complaints), seconds, _peak_memory())
+
+    def _require_unchanged(self, before: Snapshot, after: Snapshot, ambient: dict[Reason, Any]) -> None:
+        if self._unpickled.doubts:
+            raise Fallback(*self._unpickled.doubts[0])
+        if after.digest != before.digest:
+            raise Fallback(Code.SIDE_EFFECTS, differences(before.parts, after.parts))
+        for reason, value in _ambient_state().items():
+            if value != ambient[reason]:
+                raise Fallback(*reason)
+
+    def _raised(self, error: BaseException) -> Raised:
+        try:
+            packed = pickler.dumps(error, known=self._objects)
+        except Exception:
+            packed = b""
+        is_harmful = not isinstance(error, Exception) or is_out_of_memory(error)
+        text = "".join(traceback.format_exception(error))
+        return Raised(packed, summary(error), text, is_harmful, Evidence(self._recorder.dependencies))
+
+
+def _require_fit(task: Task) -> None:
+    wanted = task.caller.target | task.packages
+    found = target() | {top: packages.describe(top) for top in task.packages}
+    if task.startup.devices is None:
+        wanted["the number of devices"] = str(task.caller.devices)
+        found["the number of devices"] = str(jax.local_device_count())
+    if difference := contrast(wanted, found):
+        raise Fallback(Code.MACHINE_UNFIT, difference)
+
+
+def _has_foreign_calls(custom_calls: list[str]) -> bool:
+    """Whether loading may need a module that registers a target when it is imported."""
+    return any(not target.startswith(("lapack_", "xla_", "Sharding", "mhlo.", "stablehlo.")) for target in custom_calls)
+
+
+def _reset_peak_memory() -> None:
+    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as file:
+        file.write(b"5")
+
+
+def _peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,270 @@
+"""The parent's hold on a fork server and its workers. It imports no JAX, so that a fork server can start first."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from typing import Any
+
+import psutil
+
+from .._reasons import Code, Reason
+from . import launch, resources
+from .channel import adopt, receive, send
+from .messages import Died, Offer, Outcome, Outdated, Refused, Startup, Task, TimedOut, Wants
+
+_TICK = 0.1
+_LONGEST_START = 300
+_RECYCLE_ABOVE = 1536 << 20  # Resident bytes. XLA and JAX's caches give little back, and a new fork costs milliseconds.
+_IDLE_LIMIT = 130_000_000  # Bytes of its own that a worker may hold while it has nothing to do.
+
+_open: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _close_in_a_fork() -> None:
+    """A fork of the parent would keep the workers alive, and could take their replies."""
+    for end in list(_open):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_a_fork)
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)  # Whatever the user gave `socket.setdefaulttimeout`.
+    return pair
+
+
+class Host:
+    """This machine, as one that has workers."""
+
+    def __init__(self) -> None:
+        self.size, self._free, self._measured = 0, 0, -math.inf
+        self._lock = threading.RLock()
+        self._fork_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def start(self) -> None:
+        """Start the fork server, unless it runs. This returns at once, and the server takes a second to import JAX."""
+        with self._lock:
+            if self._fork_server and self._fork_server[0].poll() is None:
+                return
+            self.stop()
+            ours, theirs = _socket_pair()
+            _open.add(ours)
+            with theirs, contextlib.ExitStack() as undo:
+                undo.enter_context(ours)
+                self._fork_server = launch.interpreter("fork_server", [theirs.fileno()], new_session=True), ours
+                undo.pop_all()
+
+    def stop(self) -> None:
+        """End the fork server and every worker. It can be started again."""
+        with self._lock:
+            if self._fork_server:
+                (process, control), self._fork_server = self._fork_server, None
+                control.close()
+                process.terminate()
+                try:
+                    process.wait(0.5)
+                except subprocess.TimeoutExpired:
+                    process.kill()
+                    process.wait()
+
+    @property
+    def is_started(self) -> bool:
+        return self._fork_server is not None
+
+    def free_memory(self) -> int:
+        if time.monotonic() - self._measured > 2 * _TICK:
+            self._free, self._measured = resources.free_memory(), time.monotonic()
+        return self._free
+
+    def accepts(self, kind: str | None) -> bool:
+        return True
+
+    def slot(self) -> "HostSlot":
+        return HostSlot(self)
+
+    def _send_to_fork_server(self, descriptors: list[int]) -> None:
+        self.start()
+        assert self._fork_server
+        socket.send_fds(self._fork_server[1], [b"w"], descriptors)
+
+    def request_worker(self, modules: frozenset[str]) -> list[socket.socket]:
+        """The parent's ends of a new worker's sockets: its status, its tasks and its stages."""
+        with contextlib.ExitStack() as stack, self._lock:
+            pairs = [[stack.enter_context(end) for end in _socket_pair()] for _ in range(3)]
+            descriptors = [theirs.fileno() for _, theirs in pairs]
+            try:
+                self._send_to_fork_server(descriptors)
+            except ConnectionError:  # A dying process closes its sockets some time before it can be seen to have ended.
+                self.stop()
+                self._send_to_fork_server(descriptors)
+            ends = [adopt(ours.detach()) for ours, _ in pairs]
+        _open.update(ends)
+        send(ends[0], sorted(modules))
+        return ends
+
+
+class _Worker:
+    def __init__(self, host: Host, task: Task) -> None:
+        self.startup: Startup = task.startup
+        # Stages have a socket that nobody waits on: waking up for each would be a large share of a small job.
+        self._status, self._channel, self._stages = host.request_worker(task.parcel.modules)
+        self._stages.setblocking(False)
+        self._process: psutil.Process | None = None
+        self._holds: tuple[str, str] = ("", "")
+        self.memory, self.stage, self.is_ready = 0, "start", False
+        self._deadline, self._timeout = math.inf, math.inf
+
+    def run(self, message: Task | Offer, on_stage: Callable[[str], None]) -> Outcome | Outdated | Wants:
+        if isinstance(message, Task):
+            self.stage, self._timeout = "start", message.timeout or math.inf
+            self._deadline = time.monotonic() + _LONGEST_START
+
+        def tick() -> None:
+            self._look()
+            if self.stage != "start":
+                on_stage(self.stage)
+            if time.monotonic() > self._deadline:
+                raise TimeoutError
+
+        try:
+            if isinstance(message, Task) and not self.is_ready:
+                send(self._channel, (message.startup, message.caller.environment))
+                self._process = psutil.Process(self._next(self._status, tick))
+                if isinstance(answer := self._next(self._channel, tick), Refused):
+                    return answer
+                self.is_ready = True
+            send(self._channel, self._without_what_it_holds(message) if isinstance(message, Task) else message)
+            outcome: Outcome | Outdated | Wants = self._next(self._channel, tick)
+        except TimeoutError:
+            return TimedOut(self.stage)
+        except (EOFError, OSError, psutil.Error):
+            self._look()
+            return Died(self._cause_of_death(), self.stage, self.memory)
+        self._look()
+        return outcome
+
+    def _without_what_it_holds(self, task: Task) -> Task:
+        held, self._holds = self._holds, (task.caller.token, task.parcel.token)
+        caller: Any = None if held[0] == task.caller.token else task.caller
+        parcel: Any = None if held[1] == task.parcel.token else task.parcel
+        return dataclasses.replace(task, caller=caller, parcel=parcel)
+
+    def _next(self, source: socket.socket, tick: Callable[[], None]) -> Any:
+        # A worker that left a child behind gives no EOF when it dies, so listen for the fork server's word too.
+        while not (ready := wait(list({source, self._status}), _TICK)):
+            tick()
+        if source not in ready:
+            raise EOFError
+        return receive(source)
+
+    def _look(self) -> None:
+        """Bring `stage` and `memory` up to date. The job's time runs from its first stage."""
+        was = self.stage
+        with contextlib.suppress(OSError):
+            self.stage = [was, *self._stages.recv(4096).decode().split()][-1]
+        if was == "start" != self.stage:
+            self._deadline = time.monotonic() + self._timeout
+        with contextlib.suppress(psutil.Error):
+            self.memory = (self._process and self._process.memory_info().rss) or self.memory
+
+    def own_memory(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            return self._process.memory_full_info().uss if self._process else 0
+        return self.memory
+
+    def _cause_of_death(self) -> str:
+        try:
+            if self._process is None or not wait([self._status], 2):
+                return "was lost"
+            code = receive(self._status)
+        except (EOFError, OSError):
+            return "was lost with its fork server"
+        if code >= 0:
+            return f"exited with status {code}"
+        names = {int(number): number.name for number in signal.Signals}
+        return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+    def kill(self) -> None:
+        """Safe from any thread: it only tells the fork server, whose report then wakes the thread that waits."""
+        with contextlib.suppress(OSError):
+            self._status.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        for end in self._status, self._channel, self._stages:
+            end.close()
+
+
+class HostSlot:
+    elsewhere = None
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._worker: _Worker | None = None
+        self._lock = threading.Lock()
+        self.is_interrupted = False
+
+    def run(self, task: Task, on_stage: Callable[[str], None], fresh: bool = False) -> Any:
+        """An `Outcome`, or `Wants` if the task is from another machine."""
+        if self._worker and (fresh or self._worker.startup != task.startup):
+            self.vacate()
+        for last_try in False, False, True:
+            try:
+                with self._lock:
+                    if self.is_interrupted:
+                        break
+                    self._worker = self._worker or _Worker(self._host, task)
+            except OSError as error:
+                outcome: Outcome | Outdated | Wants = Died(f"could not be started ({error})", "start", 0)
+            else:
+                outcome = self.tell(task, on_stage)
+            # What happens before the job starts is not the job's doing.
+            if isinstance(outcome, Died | TimedOut) and outcome.stage == "start":
+                if last_try or isinstance(outcome, TimedOut):
+                    how = outcome.how if isinstance(outcome, Died) else "hung"
+                    return Refused(Reason(Code.WORKER_FAILED, f"{how} before it could begin"), unfit=True)
+            elif not isinstance(outcome, Outdated):
+                return outcome
+        return Refused(Reason(Code.WORKER_FAILED, "could not take it"))
+
+    def tell(self, message: Task | Offer, on_stage: Callable[[str], None]) -> Outcome | Outdated | Wants:
+        """Send a message to the present worker, and wait for its answer."""
+        worker = self._worker
+        assert worker
+        outcome = worker.run(message, on_stage)
+        is_spent = not worker.is_ready or (worker.memory > _RECYCLE_ABOVE and not isinstance(outcome, Wants))
+        if is_spent or isinstance(outcome, Died | TimedOut | Outdated):
+            self.vacate()
+        return outcome
+
+    @property
+    def is_occupied(self) -> bool:
+        return self._worker is not None
+
+    def rest(self) -> None:
+        if self._worker and self._worker.own_memory() > _IDLE_LIMIT:
+            self.vacate()
+
+    def interrupt(self) -> None:
+        with self._lock:
+            self.is_interrupted = True
+            if self._worker:
+                self._worker.kill()
+
+    def vacate(self) -> None:
+        with self._lock:
+            if self._worker:
+                self._worker.close()
+            self._worker = None

@@ -1,0 +1,28 @@
+"""Starts a fresh interpreter. It never runs the user's main script, as multiprocessing's spawn would."""
+
+import os
+import subprocess
+import sys
+
+# Importing JAX makes no garbage, and takes a sixth less time with the collector off. Workers turn it on again.
+_BOOTSTRAP = (
+    "import gc, importlib, sys; gc.disable(); sys.path[:] = sys.argv[3:]; "
+    "importlib.import_module('compilefarm._executors.' + sys.argv[1]).main(*map(int, sys.argv[2].split()))"
+)
+
+
+def import_path() -> list[str]:
+    return [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
+
+
+def interpreter(role: str, descriptors: list[int], new_session: bool) -> subprocess.Popen[bytes]:
+    flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode + ["-Wignore"]
+    numbers = " ".join(map(str, [os.getpid(), *descriptors]))
+    return subprocess.Popen(
+        [sys.executable, *flags, "-c", _BOOTSTRAP, role, numbers, *import_path()],
+        stdin=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+        # In a session of its own, it does not hear the terminal's Ctrl-C. The parent decides what that means.
+        start_new_session=new_session,
+    )

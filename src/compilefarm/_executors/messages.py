@@ -1,0 +1,136 @@
+"""What the parent and a worker say to each other. The user's objects are inside, as bytes, for the worker to open."""
+
+import dataclasses
+import itertools
+import os
+from typing import Any, NamedTuple
+
+from .._keys.parts import differences
+from .._reasons import Reason
+from .._steps.values import Artifact, Evidence
+from .._storage.entry import Entry
+
+_serial = itertools.count()
+
+
+def _token() -> str:
+    return f"{os.getpid()}-{next(_serial)}-{os.urandom(4).hex()}"
+
+
+class Startup(NamedTuple):
+    """What is fixed when a worker starts. A task with another needs another worker."""
+
+    variables: dict[str, str]
+    options: dict[str, Any]
+    # The parent's devices that the worker's stand for, if it sees only some.
+    devices: tuple[tuple[str, int], ...] | None
+    background: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class CallerState:
+    """The state of the caller's process, shared by the jobs of one request."""
+
+    environment: dict[str, str]
+    folder: str
+    path: list[str]
+    argv: list[str]
+    recursion_limit: int
+    users_modules: frozenset[str]
+    context: bytes
+    target: dict[str, str]
+    devices: int
+    is_remote: bool = False  # The worker is on another machine, and asks the caller for what is in the cache.
+    token: str = dataclasses.field(default_factory=_token)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parcel:
+    """A function with its signatures. Large arrays lie beside the pickle, so that parcels can share them."""
+
+    data: bytes
+    buffers: list[Any]
+    modules: frozenset[str]
+    absent: frozenset[str]
+    token: str = dataclasses.field(default_factory=_token)
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    name: str
+    startup: Startup
+    caller: CallerState
+    cache: str | None
+    parcel: Parcel
+    index: int
+    digest: str
+    timeout: float | None
+    packages: dict[str, str]  # The installed ones that it uses, each with its description.
+    kind: str  # A digest of all that it asks of a machine.
+    only_counts: bool = False  # Take a census of the trace, and go no further.
+
+
+class Built(NamedTuple):
+    artifact: Artifact
+    evidence: Evidence
+    compiled: bool
+    complaints: list[str]
+    seconds: dict[str, float]
+    peak_memory: int
+
+
+class Refused(NamedTuple):
+    """The worker's answer would not be the caller's. `parts` is its own fingerprint, if that is what differed."""
+
+    reason: Reason
+    parts: dict[str, str] | None = None
+    compiled: bool = False
+    dependencies: dict[str, str] | None = None
+    unfit: bool = False  # The fault lies with the machine, which would refuse any job of this kind.
+
+    def explained(self, callers_parts: dict[str, str]) -> Reason:
+        return self.reason._replace(subject=differences(callers_parts, self.parts)) if self.parts else self.reason
+
+
+class Counted(NamedTuple):
+    census: Any
+    evidence: Evidence
+
+
+class Raised(NamedTuple):
+    error: bytes
+    summary: str
+    traceback: str
+    would_harm_the_caller: bool  # It is an exit or a lack of memory, so the job is not traced again there.
+    evidence: Evidence
+
+
+class Died(NamedTuple):
+    how: str
+    stage: str
+    memory: int
+
+
+class TimedOut(NamedTuple):
+    stage: str
+
+
+class Outdated(NamedTuple):
+    """The worker's caches hold something that is no longer so. Another worker should take the task."""
+
+
+class Lost(NamedTuple):
+    """The machine went away, or the scheduler did."""
+
+
+Outcome = Built | Counted | Refused | Raised | Died | TimedOut | Lost
+
+
+class Wants(NamedTuple):
+    """From a worker on another machine, which then waits for an `Offer`."""
+
+    program_key: str
+
+
+class Offer(NamedTuple):
+    program: Entry | None

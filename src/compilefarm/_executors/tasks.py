@@ -1,0 +1,113 @@
+"""Packs what a worker needs: the caller's state, a function with its signatures, and the right devices."""
+
+import dataclasses
+import os
+import pickle
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from .._digest import digest
+from .._errors import summary
+from .._jax import context, devices, objects
+from .._keys import packages
+from .._keys.snapshot import Observer, Snapshot
+from .._keys.target import target
+from .._reasons import Code, Fallback
+from .._shipping import pickler
+from .._steps.values import Keyed, Request
+from . import launch
+from .messages import CallerState, Parcel, Startup, Task
+
+_BACKEND_VARIABLES = ("XLA_", "CUDA_", "HIP_", "ROCR_", "NPROC", "PJRT_")
+
+
+def startup(used: Iterable[Any], everything: Sequence[Any], background: bool) -> Startup:
+    """How to start a worker for a job that uses these of the default backend's devices."""
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_BACKEND_VARIABLES)}
+    options = context.startup_options()
+    chosen = [device for device in everything if device in used]
+    if everything[0].platform != "gpu":
+        return Startup(variables, options, None, background)
+    # The parent may hold most of each GPU's memory already. A worker takes only what autotuning needs, and returns it.
+    variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    if len(chosen) == len(everything):
+        return Startup(variables, options, None, background)
+    visible = ",".join(str(device.local_hardware_id) for device in chosen)
+    options |= {name: visible for name in options if name.endswith("_visible_devices")}
+    return Startup(variables, options, tuple((device.platform, device.id) for device in chosen), background)
+
+
+class TaskBuilder:
+    """For the jobs of one request. With `keep`, what it packs stays true if the user's arrays change later."""
+
+    def __init__(self, observer: Observer, background: bool, keep: bool) -> None:
+        if jax.process_count() > 1:
+            raise Fallback(Code.MULTI_HOST)
+        if jax.default_backend() not in ("cpu", "gpu"):
+            raise Fallback(Code.EXCLUSIVE_DEVICE, jax.default_backend().upper())
+        self._observer, self._background = observer, background
+        self._copies: dict[tuple[int, int], Any] | None = {} if keep else None
+        self._startups: dict[frozenset[Any], Startup] = {}
+        self._known_demands: dict[tuple[frozenset[str], frozenset[int]], tuple[dict[str, str], str]] = {}
+        try:
+            folder, packed_context = os.getcwd(), pickler.dumps(observer.context)
+        except Exception as error:
+            raise Fallback(Code.NOT_PICKLED, "the caller's context", summary(error)) from error
+        self._caller = CallerState(
+            environment=dict(os.environ),
+            folder=folder,
+            path=launch.import_path(),
+            argv=list(sys.argv),
+            recursion_limit=sys.getrecursionlimit(),
+            users_modules=packages.users_modules(),
+            context=packed_context,
+            target=target(),
+            devices=jax.local_device_count(),
+        )
+
+    def parcel(self, jobs: Sequence[tuple[Request, Any]]) -> Parcel:
+        """For the requests of one function, each with its `Keyed`."""
+        aside = pickler.SetAside(self._copies)
+        bindings = self._observer.graph.bindings
+        contents = jobs[0][0].jitted, [(request.signature, keyed.snapshot.library_state) for request, keyed in jobs]
+        try:
+            data = pickler.dumps(contents, bindings, buffers=aside)
+        except Exception as error:
+            raise Fallback(Code.NOT_PICKLED, "it", summary(error)) from error
+        modules = frozenset().union(*(keyed.snapshot.fingerprint.modules for _, keyed in jobs))
+        buffers = list(map(pickle.PickleBuffer, aside.buffers))
+        return Parcel(data, buffers, frozenset(filter(sys.modules.get, modules)), frozenset(bindings.absent))
+
+    def task(
+        self, request: Request, keyed: Keyed, parcel: Parcel, index: int, cache: str | None, only_counts: bool
+    ) -> tuple[Task, frozenset[int]]:
+        """The task for one of a parcel's requests, and the GPUs that it will use."""
+        startup, gpus = self._startup(keyed.snapshot)
+        used, kind = self._demands(keyed.snapshot.fingerprint.modules, gpus, startup)
+        timeout, fingerprint = request.policy.timeout and float(request.policy.timeout), keyed.snapshot.digest
+        task = Task(request.label, startup, self._caller, cache, parcel, index, fingerprint, timeout, used, kind)
+        return dataclasses.replace(task, only_counts=True) if only_counts else task, gpus
+
+    def _demands(self, modules: frozenset[str], gpus: frozenset[int], startup: Startup) -> tuple[dict[str, str], str]:
+        if (modules, gpus) not in self._known_demands:
+            tops = sorted({module.partition(".")[0] for module in modules} - sys.stdlib_module_names)
+            used = {top: packages.describe(top) for top in tops}
+            self._known_demands[modules, gpus] = used, digest(repr((used, startup, self._caller.target)))
+        return self._known_demands[modules, gpus]
+
+    def _startup(self, snapshot: Snapshot) -> tuple[Startup, frozenset[int]]:
+        """How to start the job's worker, and the GPUs that it will use."""
+        everything = jax.local_devices()
+        used = self._gpus(snapshot, everything) if everything[0].platform == "gpu" else frozenset()
+        if used not in self._startups:
+            self._startups[used] = startup(used, everything, self._background)
+        return self._startups[used], frozenset(device.id for device in used)
+
+    def _gpus(self, snapshot: Snapshot, everything: Sequence[Any]) -> frozenset[Any]:
+        if any(map(self._observer.graph.has_met, devices.listings())):
+            return frozenset(everything)
+        found = {*filter(objects.is_device, snapshot.fingerprint.objects), *self._observer.context.devices()}
+        return frozenset(found.intersection(everything) or everything[:1])

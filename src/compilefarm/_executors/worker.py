@@ -1,0 +1,90 @@
+"""A worker's life: tie it to the fork server, start a backend like the caller's, and answer tasks until killed."""
+
+import contextlib
+import ctypes
+import dataclasses
+import gc
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import jax
+
+from .. import _process
+from .._errors import summary
+from .._jax import context
+from .._reasons import Code, Reason
+from .._storage.entry import Entry
+from .builder import Builder, set_environment
+from .channel import adopt, receive, send
+from .messages import Offer, Refused, Startup, Wants
+
+_PR_SET_PDEATHSIG = 1
+_BACKGROUND_NICENESS = 10
+_OBJECTS_PER_COLLECTION = 50_000  # Most of what tracing makes lives until its job ends.
+
+
+def serve(server: int, channel: socket.socket, stages: socket.socket) -> NoReturn:
+    gc.freeze()  # A collection would otherwise write to, and so copy, every page shared with the fork server.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    gc.enable()
+
+    def announce(stage: str) -> None:
+        stages.sendall(f"{stage} ".encode())
+
+    def ask(program_key: str) -> Entry | None:
+        send(channel, Wants(program_key))
+        offer: Offer = receive(channel)
+        return offer.program
+
+    try:
+        _tie_to(server)
+        startup, environment = receive(channel)
+        try:
+            _start_backend(startup, environment)
+            builder = Builder(startup, announce, ask)
+        except Exception as error:
+            send(
+                channel,
+                Refused(Reason(Code.WORKER_FAILED, f"could not open the device ({summary(error)})"), unfit=True),
+            )
+            raise EOFError from None
+        send(channel, "ready")
+        caller = parcel = None
+        while True:
+            # A caller's state or a parcel that the last task had too is not sent again.
+            task = receive(channel)
+            caller, parcel = task.caller or caller, task.parcel or parcel
+            outcome = builder.build(dataclasses.replace(task, caller=caller, parcel=parcel))
+            for stream in sys.stdout, sys.stderr:
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            send(channel, outcome)
+    except (EOFError, ConnectionError):
+        os._exit(0)
+
+
+def _tie_to(server: int) -> None:
+    os.setpgid(0, 0)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):  # When memory runs out, the kernel should pick us, not the parent.
+            Path("/proc/self/oom_score_adj").write_text("500")
+    if os.getppid() != server:
+        raise EOFError
+
+
+def _start_backend(startup: Startup, environment: dict[str, str]) -> None:
+    if startup.background:
+        os.nice(_BACKGROUND_NICENESS)
+    set_environment(environment | startup.variables)
+    context.prepare_worker(startup.options)
+    jax.devices()
+
+
+def main(server: int, *descriptors: int) -> NoReturn:
+    _process.is_worker = True
+    serve(server, *map(adopt, descriptors))

@@ -1,0 +1,50 @@
+"""Calls at jit's own speed: JAX's C++ dispatcher, with our function to answer its misses."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from . import capabilities, private
+from .executable import Executable
+
+__tracebackhide__ = True  # For pytest.
+
+# Gives the executable for a call and the call's arrays, or None to leave the call to `jax.jit`.
+Chooser = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Executable, list[Any]] | None]
+
+
+def dispatcher(jitted: Any, choose: Chooser) -> Callable[..., Any]:
+    """A callable that asks `choose` only when JAX has not seen the signature and context before."""
+    if not capabilities.why_not("fast_call"):
+        with contextlib.suppress(Exception):  # The probe, which may not have run yet, will fail too and say why.
+            return cpp_dispatcher(jitted, choose)
+    return lambda *args, **kwargs: _miss(jitted, choose, *args, **kwargs)[0]
+
+
+def cpp_dispatcher(jitted: Any, choose: Chooser) -> Callable[..., Any]:
+    info = jitted._jit_info
+    call: Any = private.cpp_dispatcher(
+        getattr(jitted, "__name__", "function"),
+        jitted._fun,
+        functools.partial(_miss, jitted, choose),
+        info.static_argnums,
+        info.static_argnames,
+        private.CppCacheKeys(),
+        private.dispatch_registry,
+        private.shard_arg,
+    )
+    call._fun = jitted._fun  # debug_nans reruns it to find the operation at fault.
+    fast_call: Callable[..., Any] = call
+    return fast_call
+
+
+def _miss(jitted: Any, choose: Chooser, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, bool]:
+    chosen = choose(args, kwargs)
+    if chosen is None:
+        # The last value asks the dispatcher to forget this call, or it would never be fast again.
+        return jitted(*args, **kwargs), None, True
+    executable, arrays = chosen
+    results = executable.run(arrays)
+    fastpath = None if capabilities.why_not("fast_call") else executable.fastpath(arrays, results)
+    return executable.convention.out_tree.unflatten(results), fastpath, False

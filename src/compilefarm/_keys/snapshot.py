@@ -1,0 +1,74 @@
+"""A job's snapshot: its fingerprint and its context, found without tracing."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from .._digest import digest, digest_parts
+from .._jax import context as jax_context
+from .._jax.context import Context
+from .._jax.signature import Signature
+from . import libraries, packages
+from .bindings import Bindings
+from .fingerprint import Fingerprint, fingerprint
+from .graph import Graph
+
+_last_context: tuple[Context | None, dict[str, str]] = None, {}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a worker must see exactly as the parent did."""
+
+    fingerprint: Fingerprint
+    library_state: dict[libraries.State, Any]
+    context_parts: dict[str, str]  # JAX's and the libraries'.
+    context_digest: str
+
+    @property
+    def digest(self) -> str:
+        return digest(self.fingerprint.digest + self.context_digest)
+
+    @property
+    def parts(self) -> dict[str, str]:
+        return self.fingerprint.parts | self.context_parts
+
+
+class Observer:
+    """Takes snapshots of jobs under one context. It assumes that nothing changes while it is in use."""
+
+    def __init__(self, context: Context, absent: frozenset[str] | None = None) -> None:
+        self.context, self.graph = context, Graph(Bindings(absent))
+        self._contexts: dict[frozenset[str], tuple[dict[libraries.State, Any], dict[str, str], str]] = {}
+
+    def snapshot(self, jitted: Any, signature: Signature) -> Snapshot:
+        found = fingerprint(self.graph, {"the function": jitted, "the signature": signature})
+        if found.modules not in self._contexts:
+            self._contexts[found.modules] = self._context_for(found.modules)
+        return Snapshot(found, *self._contexts[found.modules])
+
+    def _context_for(self, modules: frozenset[str]) -> tuple[dict[libraries.State, Any], dict[str, str], str]:
+        tops = {module.partition(".")[0] for module in modules}
+        reached = tops.union(*map(packages.requirements, tops))
+        state = libraries.current(reached)
+        parts = self._context_parts | {item.label: self._spell(value) for item, value in state.items()}
+        parts |= {f"${name}": digest(value) for name, value in libraries.variables(reached).items()}
+        return state, parts, digest_parts(parts)
+
+    @functools.cached_property
+    def _context_parts(self) -> dict[str, str]:
+        global _last_context
+        context, (last, parts) = self.context, _last_context
+        if context == last and not context.foreign:
+            return parts
+        values = {name: value for name, value in context.options.items() if jax_context.affects_results(name)}
+        values = dict(sorted((values | context.scopes).items()))
+        values |= {"the `with mesh:` context": context.legacy_mesh, "a user context": context.foreign}
+        parts = {name: self._spell(value) for name, value in values.items()}
+        _last_context = context, parts
+        return parts
+
+    def _spell(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int, float, str):
+            return repr(value)
+        return fingerprint(self.graph, {"the context": value}).digest

@@ -1,0 +1,78 @@
+"""Why a job did not take a faster route: a code, and what it is about. Prose is made from these, and never read."""
+
+import enum
+from typing import NamedTuple
+
+
+@enum.unique
+class Code(enum.Enum):
+    """A member's name, in lower case, is `Report.code`, and must stay. Its value is its prose."""
+
+    # Why the job missed.
+    NEW = "it has not been built before"
+    CHANGED = "{subject}"
+    DEPENDENCY_CHANGED = "{subject} changed"
+    EVICTED = "its entry is no longer in the cache"
+    NO_CACHE = "there is no cache"
+    NOT_CACHED = "it is not in the cache"
+    UNREPEATABLE = "{subject}, so it is traced every time"
+    # Why it has no function key.
+    RETRACE_ALWAYS = 'retrace is "always"'
+    JIT_ONLY = "{subject}, so calls go to jax.jit"
+    CAPABILITY = "this JAX lacks {subject} ({detail})"
+    NO_FINGERPRINT = "{subject}, which cannot be fingerprinted ({detail})"
+    EDITABLE = "installed code that it uses requires {subject}, an editable install, whose edits no key can see"
+    HANDLER = "{subject} is active"
+    # Why no worker got it.
+    WORKERS_OFF = "workers is 0"
+    INSIDE_WORKER = "it was requested inside a worker"
+    NO_INTERPRETER = "workers need a Python interpreter on a POSIX system"
+    MULTI_HOST = "the job spans several hosts, and a worker cannot join them"
+    EXCLUSIVE_DEVICE = "a second process cannot open a {subject}"
+    NOT_PICKLED = "{subject} cannot be pickled ({detail})"
+    WORKER_FAILED = "a worker {subject}"
+    # Why a worker's answer would not be the caller's.
+    NOT_UNPICKLED = "a worker could not unpickle it ({subject})"
+    MISSING_DEVICE = "this process has no device {subject}"
+    TARGET_CHANGED = "a worker's target is not this process's: {subject} since the backend started here"
+    COPY_DIFFERS = "a worker's copy of it is not the same: {subject}"
+    SIDE_EFFECTS = "tracing has side effects: {subject}"
+    RANDOM_STATE = "tracing has side effects: the global state of `{subject}` changed"
+    OUTSIDE_KEY = "tracing {subject} by a way that the key cannot follow"
+    KEY_PATHS = "a key path was asked of {subject}, and JAX does not reveal how that class names its children"
+    DEVICE_LIST = "tracing asked for the list of devices, and its worker sees only some"
+    MEMO_DIFFERS = "{subject} is not what a worker computes"
+    RAISED = "it raised in a worker ({subject})"
+    CANNOT_RETURN = "its result cannot come back from a worker ({subject})"
+    DOES_NOT_LOAD = "its executable does not load here ({subject})"
+    # Why a cluster did not build it.
+    MACHINE_UNFIT = "the machine is not like this one: {subject}"
+    MACHINE_REFUSED = "on {subject}, {detail}"
+    MACHINE_DIFFERS = "{subject} is not the same on {detail}"
+    MACHINE_UNSEEN = "{subject}, which may give something else on {detail}"
+    MACHINES_LOST = "{subject} machines were lost while they had it"
+    CLUSTER_LOST = "the cluster's scheduler was lost"
+    CLUSTER_UNFIT = "no machine of the cluster matches this one"
+    CLUSTER_EMPTY = "the cluster has no machine"
+
+
+class Reason(NamedTuple):
+    code: Code
+    subject: str = ""
+    detail: str = ""
+    missed: "Reason | None" = None  # Why the job missed, if this says only why no worker then built it.
+
+    def __str__(self) -> str:
+        prose = self.code.value.format(subject=self.subject, detail=self.detail)
+        return f"{self.missed}, and {prose}" if self.missed else prose
+
+
+class Fallback(Exception):
+    """A job cannot go on along its route, and takes a slower one."""
+
+    def __init__(self, code: Code, subject: str = "", detail: str = "", missed: Reason | None = None) -> None:
+        super().__init__(code, subject, detail, missed)
+        self.reason = Reason(code, subject, detail, missed)
+
+    def __str__(self) -> str:
+        return str(self.reason)

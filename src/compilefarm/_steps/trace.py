@@ -1,0 +1,36 @@
+"""Step 3: trace a function and lower it."""
+
+from typing import Any
+
+from .._jax import context, program
+from .._jax.executable import CallingConvention
+from .._jax.program import Lowering
+from .._jax.signature import Signature
+from .._keys.fingerprint import fingerprint
+from .._keys.graph import Graph
+from .._keys.target import program_key
+from .values import Request, Stopwatch
+
+
+def trace(jitted: Any, signature: Signature, epoch: int, watch: Stopwatch, lower: bool = True) -> Any:
+    """A `Lowering`, or JAX's `Traced` without `lower`. No trace from another epoch is reused."""
+    with context.tracing_in(epoch):
+        with watch.phase("trace"):
+            traced = program.trace(jitted, signature)
+        if not lower:
+            return traced
+        with watch.phase("lower"):
+            return Lowering(traced)
+
+
+def trace_afresh(request: Request, watch: Stopwatch, lower: bool = True) -> Any:
+    """Trace under the request's context. Raises `Fallback` if only `jax.jit` can."""
+    assert request.signature
+    with request.context.applied():
+        return trace(request.jitted, request.signature, context.new_epoch(), watch, lower)
+
+
+def gives(lowering: Lowering, key: str, convention: CallingConvention) -> bool:
+    """Whether a lowering would compile to this program with this calling convention."""
+    ours, theirs = (fingerprint(Graph(), {"its constants": side.essence()}).digest for side in (lowering, convention))
+    return ours == theirs and program_key(lowering.program().parts()) == key

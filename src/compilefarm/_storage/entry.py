@@ -1,0 +1,51 @@
+"""One file of the cache: a version, a checksum, a JSON header and a compressed body. See docs/formats.md."""
+
+import json
+import struct
+from typing import Any, NamedTuple
+
+import zstandard
+
+from .._digest import Hasher
+from .._format import ENTRY_VERSION as VERSION
+
+_MAGIC = b"CFARM\n"
+_PREFIX = struct.Struct("<6sH16sI")
+
+
+class Damaged(ValueError):
+    pass
+
+
+class Entry(NamedTuple):
+    header: dict[str, Any]
+    packed: bytes
+
+    @staticmethod
+    def of(header: dict[str, Any], body: bytes = b"") -> "Entry":
+        return Entry(header, zstandard.compress(body, 1))
+
+    def body(self) -> bytes:
+        return zstandard.decompress(self.packed)
+
+    def encode(self) -> bytes:
+        header = json.dumps(self.header).encode()
+        return _PREFIX.pack(_MAGIC, VERSION, _checksum(header, self.packed), len(header)) + header + self.packed
+
+    @staticmethod
+    def decode(data: bytes) -> "Entry":
+        if len(data) < _PREFIX.size:
+            raise Damaged("it is cut short")
+        magic, version, checksum, length = _PREFIX.unpack_from(data)
+        if (magic, version) != (_MAGIC, VERSION):
+            raise Damaged(f"it is not an entry of format {VERSION}")
+        header, packed = data[_PREFIX.size : _PREFIX.size + length], data[_PREFIX.size + length :]
+        if len(header) != length or checksum != _checksum(header, packed):
+            raise Damaged("its checksum does not match")
+        return Entry(json.loads(header), packed)
+
+
+def _checksum(header: bytes, packed: bytes) -> bytes:
+    hasher = Hasher(struct.pack("<I", len(header)) + header)
+    hasher.update(packed)
+    return hasher.digest()

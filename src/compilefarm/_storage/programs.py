@@ -1,0 +1,78 @@
+"""Executables by program key: load one if the cache has it, and otherwise compile it, once across processes."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .._jax import executable
+from .._jax.compiling import Program
+from .._keys.target import program_key, target
+from .entry import Entry
+from .store import Store
+
+KIND = "programs"
+
+
+def find(store: Store, key: str) -> Entry | None:
+    entry = store.read(KIND, key)
+    if entry is None or not fits(entry):
+        return None
+    store.touch(KIND, key)
+    return entry
+
+
+def fits(entry: Entry) -> bool:
+    """Whether XLA may see these bytes. The key implies it; this holds even if a file was put under the wrong key."""
+    return bool(entry.header.get("target") == target())
+
+
+def unpack(entry: Entry) -> bytes:
+    """An entry's executable, with the native libraries that it needs made ready."""
+    executable.initialise(entry.header["custom_calls"])
+    return entry.body()
+
+
+class Supplier:
+    """Supplies the executable of one program, and remembers how. It gives None for one that only JAX may compile."""
+
+    key: str = ""
+    entry: Entry | None = None  # None if the executable cannot be serialized.
+    was_cached = True
+
+    def __init__(self, store: Store, name: str, before_compiling: Callable[[], None] = lambda: None) -> None:
+        self._store, self._name, self._before_compiling = store, name, before_compiling
+
+    def __call__(self, program: Program, key: str = "") -> Any:
+        if program.spans_hosts():
+            self._before_compiling()
+            self.was_cached = False
+            return None
+        self.key = key or program_key(program.parts())
+        if loaded := self._load(program):
+            return loaded
+        self._before_compiling()
+        with self._store.lock(self.key, wait=True):
+            return self._load(program) or self._compile(program)
+
+    def _load(self, program: Program) -> Any:
+        self.entry = find(self._store, self.key)
+        try:
+            return self.entry and program.load(self.entry.body())
+        except Exception:  # XLA serializes some executables that it cannot load.
+            return None
+
+    def _compile(self, program: Program) -> Any:
+        started = time.perf_counter()
+        loaded = program.compile()
+        self.was_cached, self.entry, seconds = False, None, time.perf_counter() - started
+        custom_calls = program.custom_calls()
+        if executable.is_bound_to_process(custom_calls):
+            return loaded
+        try:
+            data = program.serialize(loaded)
+        except Exception:
+            return loaded
+        header = {"name": self._name, "target": target(), "custom_calls": custom_calls, "seconds": seconds}
+        self.entry = Entry.of(header, data)
+        self._store.write(KIND, self.key, self.entry)
+        return loaded

@@ -1,6 +1,0 @@
-"""Other machines, through Dask. `pool` and `machine` run in the caller, and `agent` in each Dask worker."""
-
-try:
-    import distributed  # noqa: F401
-except ImportError as error:
-    raise ImportError("cluster: Dask is not installed. Run: pip install 'compilefarm[dask]'") from error
