@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 from sandbox import Sandbox
-from ways import FAST, SLOW
+from ways import FAST, SLOW, UNSTEADY
 
-ROWS = FAST | {name: source for name, (source, _) in SLOW.items()}
+ROWS = FAST | UNSTEADY | {name: source for name, (source, _) in SLOW.items()}
 RUNNER = """
     import importlib, json
     results = {}
@@ -37,6 +37,8 @@ def run_with(box, k, **variables):
             box.write(f"helper{number}_only_3.py", "")
     box.write("rows.json", json.dumps(list(ROWS)))
     box.write("data", str(k))
+    box.write("r-packages/data", str(k)), box.write("sized/file", "k" * k)
+    (box.home / "link").unlink(missing_ok=True), (box.home / "link").symlink_to(str(k))
     for name in [f"several/{i}" for i in range(k)] + ["only_3"] * (k == 3):
         box.write(name, "")
     variables |= {"GAIN": str(k)} | ({"ONLY_3": ""} if k == 3 else {})

@@ -5,8 +5,9 @@ BUNDLE_VERSION = 1
 PICKLE_VERSION = 1
 # Raise one of these when a change could make an old key stand for something else. A new version of the function key
 # costs each job one trace. A new version of the program key costs it a compile.
-FUNCTION_KEY_VERSION = "1"
+FUNCTION_KEY_VERSION = "2"
 PROGRAM_KEY_VERSION = "1"
+REFUSAL_VERSION = 1  # Raise this when workers learn to take jobs that they used to refuse.
 
 Name = tuple[str, str]
 
@@ -16,12 +17,13 @@ Name = tuple[str, str]
 _FROZEN = {
     "_api.pickling": "restore",
     "_api.bundle": "Exported _Variant",
-    "_keys.makers": "blank context_variable fill lock logger memoised new ordered_set same single_dispatch Sink "
-    "standard_stream type_variable",
+    "_keys.makers": "blank context_variable fill lock logger memoised new ordered_set same set_state single_dispatch "
+    "Sink standard_stream type_variable",
     "_keys.packages": "lookup",
     "_shipping.arrival": "bind fill_cell fill_class fill_function make_array make_cell make_class make_code "
     "make_function make_module",
-    "_jax.objects": "make_array make_jit make_keys make_option make_tree set_attributes",
+    "_shipping.unpickling": "fill_stand_in make_stand_in",
+    "_jax.objects": "make_array make_jit make_keys make_option make_traceback make_tree RecordedTraceback set_attributes",
     "_jax.devices": "at client",
     "_jax.signature": "Leaf Signature Static",
     "_jax.executable": "Wiring",

@@ -188,7 +188,69 @@ FAST = {
     "library imported inside": "def f(a):\n from scipy.special import comb\n import jax.scipy.special\n"
     " return a * comb($K, 1) * jax.scipy.special.xlogy(1.0, np.e).round()",
     "library's lazy attribute": "def f(a): return a * np.polynomial.polynomial.polyval(0, [$K])",
+    # Writes
+    "counter": "N = 0\ndef f(a):\n global N\n N += 1\n return a * $K * N",
+    "append": "L = []\ndef f(a):\n L.append(1)\n return a * $K * len(L)",
+    "new global": "def f(a):\n global NEW\n NEW = 1\n return a * $K",
+    "write to a module": "import $H\ndef f(a):\n $H.K = $K\n return a * $H.K\n---\nK = 0",
+    "write to the environment": "import os\ndef f(a):\n os.environ['WRITTEN'] = '1'\n return a * $K",
+    "memo table": "M = {}\ndef k(n):\n if n not in M: M[n] = np.full(1, n * $K)\n return M[n]\ndef f(a): return a * k(1)",
+    "lazy global": "W = None\ndef f(a):\n global W\n if W is None: W = np.full(1, $K)\n return a * W",
+    "cached_property": "import functools\nclass C:\n @functools.cached_property\n def k(self): return $K\nc = C()\ndef f(a): return a * c.k",
+    "nonlocal": "def make(k):\n def f(a):\n  nonlocal k\n  k = float(k)\n  return a * k\n return f\nf = make($K)",
+    "write to a class": "class C: k = 0\nc = C()\ndef f(a):\n C.k = $K\n return a * c.k",
+    "write to a class, put back": "class C: k = 0\nc = C()\ndef f(a):\n C.k = $K\n k = c.k\n C.k = 0\n return a * k",
+    "write through an alias": "class C: pass\nb = c = C(); c.k = 0\ndef f(a):\n b.k = $K\n return a * c.k",
+    "write to a slot and a set": "class C: __slots__ = ('k',)\nL = [C(), set()]\ndef f(a):\n L[0].k = $K; L[1].add(1)\n return a * L[0].k",
+    "what an import sets": "import os\ndef f(a):\n import $H\n return a * int(os.environ['SET_$H'])\n---\nimport os\nos.environ['SET_$H'] = '$K'",
+    # Fields. `os.getpid()` stands for what differs between runs and is not read.
+    "field of a namespace": "import argparse, os\nN = argparse.Namespace(k=$K, out=os.getpid())\ndef f(a): return a * N.k",
+    "field of a field": "import os, types\nN = types.SimpleNamespace(d={'k': $K, 'out': os.getpid()})\ndef f(a): return a * N.d['k']",
+    "dict.get": "import os\nD = {'k': $K, 'out': os.getpid()}\ndef f(a): return a * D.get('k') * D.get('j', 1)",
+    "field that may be absent": "import os\nD = {'k$K': 3, 'out': os.getpid()}\ndef f(a): return a * D.get('k3', 2)",
+    "field of self": "import os\nclass C:\n def __init__(self): self.k, self.log = $K, open(__file__)\n def j(self): return self.k\n"
+    " def go(self, a): return a * self.j()\n def save(self): return vars(self), PID\nPID = os.getpid()\nf = C().go",
+    "field of a callable": "import os\nclass C:\n def __call__(self, a): return a * self.k\nf = C(); f.k, f.out = $K, os.getpid()",
+    "field behind a property": "import os\nclass C:\n @property\n def k(self): return self._k\n"
+    "c = C(); c._k, c.out = $K, os.getpid()\ndef f(a): return a * c.k",
+    "field of a class": "import os\nclass C: k, out = $K, os.getpid()\ndef f(a): return a * C.k",
+    "field of a dataclass": "import dataclasses, os\n@dataclasses.dataclass(frozen=True, slots=True)\n"
+    "class C:\n k: int\n out: int = os.getpid()\nc = C($K)\ndef f(a): return a * c.k",
+    "field of a NamedTuple": "import collections, os\nc = collections.namedtuple('C', 'k out')($K, os.getpid())\ndef f(a): return a * c.k",
+    "field in a closure": "import os\ndef make(d): return lambda a: a * d['k']\nf = make({'k': $K, 'out': os.getpid()})",
+    "field in a partial": "import functools, os\nf = functools.partial(lambda d, a, e: a * d['k'] * e['j'], {'k': $K, 'out': os.getpid()}, e={'j': 1, 'out': os.getpid()})",
+    "field in a default": "import os\ndef f(a, d={'k': $K, 'out': os.getpid()}): return a * d['k']",
+    "config given to a helper": "D = {'j': 1, 'k': $K}\ndef k(d): return d['k']\ndef f(a): return a * D['j'] * k(D)",
+    "asdict": "import dataclasses as d\n@d.dataclass\nclass C:\n j: int\n k: int\nc = C(1, $K)\ndef f(a): return a * c.j * d.asdict(c)['k']",
+    "field behind __getattr__": "class C:\n def __getattr__(self, n): return self.d[n]\nc = C(); c.d = {'k': $K}\ndef f(a): return a * c.k",
+    "field through locals()": "class C:\n def go(self, a): return a * getattr(locals()['self'], 'k', 2)\nc = C(); c.k = $K\nf = c.go",
+    "field through __self__": "class C:\n def m(self): pass\nc = C(); c.k = $K\ndef f(a):\n m = c.m\n return a * getattr(m.__self__, 'k', 2)",
+    "field through super()": "class B:\n def j(self): return getattr(self, 'k', 2)\nclass C(B):\n def j(self): return super().j()\n"
+    "c = C(); c.k = $K\ndef f(a): return a * c.j()",
+    "docstring that is not read": "import os\nclass C:\n @property\n def k(self): return $K\n@jax.custom_jvp\ndef g(a): return a * C().k\ng.defjvps(lambda t, *_: t)\n"
+    "def f(a): return g(a)\nf.__doc__ = g.__doc__ = C.__doc__ = str(os.getpid())",
+    "order of a class's attributes": "C = type('C', (), {f'k{k}': k for k in ($K, 5 - $K)})\n"
+    "def f(a): return a * next(v for n, v in vars(C).items() if n[0] == 'k')",
+    "a set that is sorted": "A, B = {'k', 'kkk'}, {'k'}\ndef f(a): return a * $K * len(sorted(A & set(B))[0]) * len(A & B)",
+    "own __hash__": "class C:\n def __hash__(self): return hash('k')\ndef f(a): return a * len({C(): 0}) * $K",
+    # Wrappers that libraries make
+    "beartype": "from beartype import beartype\nfrom jaxtyping import Array, Float, jaxtyped\n@jaxtyped(typechecker=beartype)\n"
+    "def f(a: Float[Array, 'n']) -> Float[Array, 'n']: return a * $K",
+    "shard_map": "M = jax.make_mesh((1,), ('i',), (jax.sharding.AxisType.Auto,))\n"
+    "@jax.shard_map(mesh=M, in_specs=jax.P('i'), out_specs=jax.P('i'))\ndef f(a): return a * $K",
+    "Pallas": "def f(a):\n from jax.experimental import pallas\n def kernel(source, out): out[...] = source[...] * $K\n"
+    " return pallas.pallas_call(kernel, out_shape=jax.ShapeDtypeStruct(a.shape, a.dtype), interpret=True)(a)",
+    "Exported": "E = jax.export.export(jax.jit(lambda a: a * $K))(np.ones(1, 'f'))\ndef f(a): return E.call(a)",
+    "array with a layout": "from jax.experimental.layout import Format, Layout\nW = jnp.array([[0, $K], [5, 0]])\n"
+    "W = jax.device_put(W, Format(Layout((1, 0)), W.sharding))\ndef f(a): return a * W[0, 1]",
+    "large array with a layout": "from jax.experimental.layout import Format, Layout\nW = jnp.zeros((90, 90)).at[0, 1].set($K)\n"
+    "W = jax.device_put(W, Format(Layout((1, 0)), W.sharding))\ndef f(a): return a * (a * W)[0, 1]",
     # The world outside
+    "link": "import os\ndef f(a): return a * int(os.readlink('link'))",
+    "loader": "import importlib.machinery as m\ndef f(a): return a * int(m.SourceFileLoader('d', '$D').get_data('$D'))",
+    "path that looks installed": "def f(a): return a * int(open('r-packages/$D').read())",
+    "logger made while tracing": "import logging\nlogging.getLogger('$M.sub').setLevel(10 * $K)\n"
+    "def f(a): return a * logging.getLogger('$M.sub').level / 10",
     "os.environ[...]": "import os\ndef f(a): return a * int(os.environ['GAIN'])",
     "getenv": "from os import getenv\ndef f(a): return a * int(getenv('GAIN'))",
     "variable that may be unset": "from os import environ\ndef f(a): return a * (2 + ('ONLY_3' in environ))",
@@ -213,12 +275,7 @@ FAST = {
 
 # These must give the right answer too. The value is what the report's reason must mention.
 SLOW = {
-    "counter": ("N = 0\ndef f(a):\n global N\n N += 1\n return a * $K * N", "side effects"),
-    "append": ("L = []\ndef f(a):\n L.append(1)\n return a * $K * len(L)", "side effects"),
-    "new global": ("def f(a):\n global NEW\n NEW = 1\n return a * $K", "NEW"),
     "write to an array": ("W = np.zeros(10**5)\ndef f(a):\n W[0] += $K\n return a * W[0]", "side effects"),
-    "write to a module": ("import $H\ndef f(a):\n $H.K = $K\n return a * $H.K\n---\nK = 0", "side effects"),
-    "write to the environment": ("import os\ndef f(a):\n os.environ['WRITTEN'] = '1'\n return a * $K", "environment"),
     "write to an open file": ("F = open('log', 'w')\ndef f(a):\n F.write('traced')\n return a * $K", "side effects"),
     "write to jax.config": (
         "def f(a):\n jax.config.update('jax_random_seed_offset', 1)\n return a * $K\n"
@@ -233,7 +290,7 @@ SLOW = {
         "class B: pass\nclass C(B): k = $K\ndef f(a): return a * sum(c.k for c in B.__subclasses__())",
         "subclasses",
     ),
-    "finalizer": ("class C:\n k = $K\n def __del__(self): pass\nc = C()\ndef f(a): return a * c.k", "__del__"),
+    "finalizer": ("class C:\n k = $K\n def __del__(self): pass\nc = [C()]\ndef f(a): return a * c[0].k", "__del__"),
     "iterator": ("I = iter([$K])\ndef f(a): return a * next(I)", "side effects"),
     "generator": ("G = (k for k in [$K])\ndef f(a): return a * next(G)", "generator"),
     "random": ("import random\ndef f(a): return a * ($K + 0 * random.random())", "`random`"),
@@ -281,9 +338,34 @@ SLOW = {
         "import functools\n@functools.lru_cache(4)\ndef k(n): return K\nK = $K; k(0); k(1); K = 0\ndef f(a): return a * k(1)",
         "lru_cache",
     ),
+    "registered with an abstract base": (
+        "import numbers\nclass C: pass\nnumbers.Real.register(C)\ndef f(a): return a * $K * isinstance(C(), numbers.Real)",
+        "not the same",
+    ),
+    "random state that is put back": (
+        "np.random.seed($K)\ndef f(a):\n s = np.random.get_state()\n k = s[1][0] % 7 * 0 + $K\n np.random.set_state(s)\n return a * k",
+        "random`",
+    ),
+    "set made of captured sets": ("A, B = {'k'}, {'j'}\ndef f(a): return a * $K * len(list(A | B)) / 2", "a set that it builds"),
+    "hash": ("H = hash('k')\ndef f(a): return a * $K * (hash('k') == H)", "hash()"),
+    "id under another name": ("L = []\nI = id(L)\ndef f(a, name=id): return a * $K * (name(L) == I)", "id()"),
+    "file read by native code": (
+        "def f(a):\n import ctypes\n c = ctypes.CDLL(None); c.fopen.restype = ctypes.c_void_p\n"
+        " return a * (c.fgetc(ctypes.c_void_p(c.fopen(b'$D', b'r'))) - 48)",
+        "native code",
+    ),
+    "stored tracer": ("L = []\ndef f(a):\n L.append(a)\n return a * $K", "cannot come back"),
     "key paths that JAX hides": (
         "class C: pass\njax.tree_util.register_pytree_node(C, lambda c: ([0], None), lambda *_: C(), lambda c: ([($K, 0)], None))\n"
         "def f(a): return a * (2 + (jax.tree.leaves_with_path(C())[0][0][0] == 3))",
         "key path",
     ),
+}
+
+# These depend on where the project is, or on when a file was written, so only their answers are checked.
+UNSTEADY = {
+    "file behind a link": "import pathlib\ndef f(a): return a * int(pathlib.Path('link').resolve().name)",
+    "file after chdir": "import contextlib\ndef f(a):\n with contextlib.chdir('several'): return a * int(open('../$D').read())",
+    "linecache": "import linecache\ndef f(a): return a * int(linecache.getline('$D', 1))",
+    "DirEntry.stat()": "import os\ndef f(a): return a * next(os.scandir('sized')).stat().st_size",
 }

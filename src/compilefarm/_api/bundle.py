@@ -134,7 +134,7 @@ def _unpack_trees(data: bytes) -> tuple[Any, list[Any], Any]:
 
 
 def _export(function: Function[..., Any], _: str, described: Any, members: dict[str, bytes]) -> Any:
-    for job, entry in zip(list(function._jobs.values()), described["jobs"], strict=False):
+    for job, entry in zip(function._all_jobs(), described["jobs"], strict=False):
         request, result = job.request, job.result
         assert request.signature and result.executable and result.artifact
         convention, can_change = result.executable.convention, not isinstance(function.__wrapped__, Exported)
@@ -208,6 +208,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Function[..., Any]]:
         exported = Exported(name, described["parameters"], described["options"], variants)
         function = functions[name] = Function._of(exported.jit(), name, name, Policy(), is_precompiled=False)
         function.__name__ = function.__qualname__ = name
+        function._has_source = False
         for number, (entry, variant) in enumerate(zip(described["jobs"], variants, strict=True)):
             with jax.enable_x64(entry["x64"]):
                 request = function._job(variant.signature, Context.current(), number).request

@@ -24,10 +24,12 @@ from .._jax import calling, objects
 from .._jax.context import CallContext, Context, call_context, why_only_jit
 from .._jax.executable import Executable
 from .._jax.signature import Signature
+from .._keys import wrappers
 from .._reasons import Fallback
 from .._steps.values import Policy, Request
 from .._storage import verdicts
-from . import filters, surprises
+from . import surprises
+from .inner_spec import inner_spec
 from .spec import Spec
 
 _P = ParamSpec("_P")
@@ -74,6 +76,7 @@ class Function(Generic[_P, _R]):
     _pool: WorkerPool | None  # That of the farm that it came from.
     _is_precompiled: bool
     _has_missed: bool
+    _has_source = True
     _postponed_request: Callable[[], None] | None = None  # Made at the first use, to see the state at that time.
 
     def __init__(self) -> None:
@@ -90,7 +93,7 @@ class Function(Generic[_P, _R]):
         pool: WorkerPool | None = None,
     ) -> "Function[..., Any]":
         self: Function[..., Any] = object.__new__(cls)
-        self._original, self._jitted, self._key, self._name = original, filters.jit_inside(original), key, name
+        self._original, self._jitted, self._key, self._name = original, wrappers.jit_inside(original), key, name
         self._policy, self._pool, self._is_precompiled, self._has_missed = policy, pool, is_precompiled, False
         functools.update_wrapper(self, objects.function_of(original), updated=())
         self._reset()
@@ -100,20 +103,21 @@ class Function(Generic[_P, _R]):
     def _reset(self) -> None:
         self._jobs: dict[Any, Job] = {}  # By index; a job without a signature is its own key.
         self._on_one_device: dict[_Index, Job] = {}
+        self._twins: set[Job] = set()  # Each has the function key of another, and no report of its own.
         self._batches: dict[Job, Batch] = {}
         self._turns: dict[_Index | None, threading.RLock] = {}
         dispatcher = calling.dispatcher(self._jitted, self._choose)
-        object.__setattr__(self, "__call__", filters.around(self._original, dispatcher))
+        object.__setattr__(self, "__call__", wrappers.around(self._original, dispatcher))
 
     def _job(self, signature: Signature | None, context: Context, number: int | None = None, **more: Any) -> Job:
         number = len(self._jobs) if number is None else number
         label = more.pop("label", "") or (f"{self._name}[{number}]" if number else self._name)
-        return Job.of(Request(label, self._jitted, signature, context, self._policy, **more))
+        return Job.of(Request(label, self._jitted, signature, context, self._policy.in_force(), **more))
 
     def _expect(self, specs: Sequence[Spec], context: Context) -> list[Job]:
         """Make a job for each distinct signature."""
         for given in specs:
-            spec = filters.inner_spec(self._original, given)
+            spec = inner_spec(self._original, given)
             try:
                 if reason := why_only_jit():
                     raise Fallback(*reason)
@@ -150,7 +154,7 @@ class Function(Generic[_P, _R]):
 
     def _all_jobs(self) -> list[Job]:
         self._begin()
-        return list(self._jobs.values())
+        return [job for job in list(self._jobs.values()) if job not in self._twins]
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, list[Any]] | None:
         _process.refuse_if_forked(self._name)
@@ -185,22 +189,27 @@ class Function(Generic[_P, _R]):
         known = [other for other in list(self._jobs) if isinstance(other, tuple)]
         difference = functools.partial(surprises.difference, self._jitted, *index, known)
         forbid = surprises.prohibition(lambda _: difference())
-        if self._is_precompiled and known and not self._has_missed and not forbid:
-            self._has_missed = True
-            message = f"{self._name} was not built for this call, and is compiled for it now: {difference()}."
-            warnings.warn(f"{message} Add the call to its specs. This is said once.", stacklevel=_callers_level())
         job = self._job(index[0], Context.current())
         batch = self._batch([job], forbid=forbid)
         batch.run(meanwhile=lambda: self._learn(job.request, batch))
         if (error := job.result.error) is not None:
             raise CompileError({self._key: error}) if forbid or job.result.crashed_or_timed_out else error
+        # Static data that is equal only to itself, such as an optimizer's closures, may be a twin of a spec's.
+        keys = {other.result.function_key for other in list(self._jobs.values())} - {""}
+        is_a_twin = job.result.route == "cached" and job.result.function_key in keys
         self._add(job, index[1])
+        if is_a_twin:
+            self._twins.add(job)
+        elif self._is_precompiled and known and not self._has_missed and not forbid:
+            self._has_missed = True
+            message = f"{self._name} was not built for this call, and has been compiled for it: {difference()}."
+            warnings.warn(f"{message} Add the call to its specs. This is said once.", stacklevel=_callers_level())
         return job
 
     def _learn(self, request: Request, batch: Batch) -> None:
         """Remember a signature that no spec announced. At the first miss, start on those of earlier runs too."""
         store = batch.store(request)
-        if self._is_precompiled or self._policy.retrace != "auto" or not store.root or not request.signature:
+        if self._is_precompiled or request.policy.retrace != "auto" or not store.root or not request.signature:
             return
         from .._driver import guesses
 
@@ -313,4 +322,14 @@ def _disarm() -> None:
         )
 
 
+class _ClearedWithJax:
+    """`jax.clear_caches()` calls this. A bundle's function has no source to look at again."""
+
+    def cache_clear(self) -> None:
+        for function in list(_functions):
+            if function._has_source:
+                function._reset()
+
+
 _process.when_forked(_disarm)
+calling.clear_with_jax(_cleared_with_jax := _ClearedWithJax())

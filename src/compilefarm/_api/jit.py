@@ -6,10 +6,12 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 
+from .._keys import wrappers
 from .._steps.values import Policy
 from .._storage.store import CacheOption, resolve_folder
 from .farm import Retrace
 from .function import Function
+from .request import policy_of
 from .spec import name_of
 
 _P = ParamSpec("_P")
@@ -52,4 +54,14 @@ def jit(
         return functools.partial(jit, cache=cache, retrace=retrace, salt=salt, **options)
     # The default folder is looked up at each compile, since a decorator runs before a program can set it.
     policy = Policy(None if cache is None else resolve_folder(cache) or False, retrace, salt)
-    return Function._of(jax.jit(fun, **options), name_of(fun), name_of(fun), policy, is_precompiled=False)
+    policy = policy_of(fun, policy)
+    # With no options to add, a library's own jit is kept as it is.
+    original = fun._original if isinstance(fun, Function) else fun
+    is_a_wrapper = wrappers.jit_inside(original) is not original
+    return Function._of(
+        original if is_a_wrapper and not options else jax.jit(original, **options),
+        name_of(fun),
+        name_of(fun),
+        policy,
+        is_precompiled=False,
+    )

@@ -92,7 +92,7 @@ def restore(state: dict[str, Any]) -> Function[..., Any]:
         )
     policy = Policy(*state["origin"])
     context = settled_context(policy)
-    usable = not capabilities.lacking(*SERVING)
+    usable = not capabilities.lacking(*SERVING) and Policy().in_force().retrace == "auto"
     original, ready = _arrive(name, state["attempts"] if usable else state["attempts"][-1:])
     function = Function._of(original, state["key"], name, policy, state["is_precompiled"] and bool(ready))
     shipped = [

@@ -11,8 +11,9 @@ from .._driver.batch import Batch, Purpose, collector_paused
 from .._errors import CompileError
 from .._executors.pool import WorkerPool
 from .._jax import objects
+from .._keys import wrappers
 from .._steps.values import Policy, check_choice
-from . import filters, spec, surprises
+from . import spec, surprises
 from .function import Function, settled_context
 
 
@@ -38,7 +39,14 @@ def compile_all(
         jits = {id(request.function): request.function for request in requests}
         jits = {identity: jit_of(function) for identity, function in jits.items()}
         made = [
-            Function._of(jits[id(r.function)], r.key, _name(functions, r), policy, is_precompiled=True, pool=pool)
+            Function._of(
+                jits[id(r.function)],
+                r.key,
+                _name(functions, r),
+                policy_of(r.function, policy),
+                is_precompiled=True,
+                pool=pool,
+            )
             for r in requests
         ]
         jobs = [
@@ -73,9 +81,14 @@ def compile_all(
     return shape(made)
 
 
+def policy_of(function: Any, asked: Policy) -> Policy:
+    """A `Function` keeps its own `salt` and `retrace`."""
+    return asked.covering(function._policy) if isinstance(function, Function) else asked
+
+
 def jit_of(function: Any) -> Any:
     original = function._original if isinstance(function, Function) else function
-    return original if objects.is_jit(filters.jit_inside(original)) else jax.jit(original)
+    return original if objects.is_jit(wrappers.jit_inside(original)) else jax.jit(original)
 
 
 def _name(functions: Any, request: spec.Wanted) -> str:

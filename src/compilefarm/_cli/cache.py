@@ -84,7 +84,7 @@ def _entries(root: str) -> Iterator[tuple[eviction.File, Entry | str]]:
 def _list(root: str) -> None:
     print(f"{'last used':18}{'kind':11}{'size':>8}  {'key':14}name")
     for file, entry in _entries(root):
-        if file.kind != "history":
+        if file.kind in ("programs", "functions"):
             name = str(entry.header.get("name")) if isinstance(entry, Entry) else "(damaged)"
             used, key = time.strftime("%Y-%m-%d %H:%M", time.localtime(file.used)), os.path.basename(file.path)[:12]
             print(f"{used:18}{file.kind:11}{format_size(file.size):>8}  {key:14}{printable(name)}")

@@ -127,20 +127,20 @@ def _jitted(function: Any, options: dict[str, Any]) -> tuple[Any, set[int | str]
     """The jit object, and its static arguments. None means that the function sorts those out for itself."""
     import jax
 
-    from .._api import filters
     from .._api.function import Function
     from .._api.request import jit_of
     from .._jax import portable
+    from .._keys import wrappers
 
     own = jit_of(function)
     was_jitted = own is function or isinstance(function, Function)
-    if filters.jit_inside(own) is not own and not options:
+    if wrappers.jit_inside(own) is not own and not options:
         return function, None
     try:
         asked = jax.jit(own.__wrapped__, **options)
     except (TypeError, ValueError) as error:
         raise ValueError(f"jax.jit refuses its options ({summary(error)}).") from error
-    ours, theirs = portable.jit_options(asked), portable.jit_options(filters.jit_inside(own))
+    ours, theirs = portable.jit_options(asked), portable.jit_options(wrappers.jit_inside(own))
     for option in options if was_jitted else ():
         if set(ours[option]) != set(theirs[option]):
             raise ValueError(f"its function is jitted with {option}={theirs[option]}. Leave {option} out.")

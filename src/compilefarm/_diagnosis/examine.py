@@ -5,17 +5,18 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._driver import effects
 from .._driver.batch import Batch, Purpose
 from .._driver.driver import Course, Here
 from .._driver.job import Job
-from .._driver.pipeline import Plan
+from .._driver.pipeline import Plan, Progress
 from .._executors.pool import WorkerPool
 from .._jax import census
 from .._jax.census import Census
 from .._keys import packages
-from .._reasons import Fallback
+from .._reasons import Code, Fallback, Reason
 from .._steps.trace import trace_afresh
-from .._steps.values import Request, Result
+from .._steps.values import Evidence, Request, Result
 
 
 class Finding(NamedTuple):
@@ -32,13 +33,14 @@ def examine(jobs: Sequence[Job], pool: WorkerPool) -> list[Finding]:
         result = Result(plan.request.label, route, None if plan.found else plan.reason)
         try:
             if plan.order:
-                trip = yield from batch.in_worker(job, plan)
-                if trip.census:
-                    counted[job] = trip.census
-                    return result._replace(route="worker", reason=trip.result.reason) if trip.result.reason else result
-                if trip.result.error:
-                    return trip.result
-                result = trip.result._replace(route="local")
+                progress = yield from batch.in_worker(job, plan, Progress(result))
+                if progress.found:
+                    counted[job] = progress.census
+                    judged: Result = yield Here(functools.partial(_judge, batch, plan, progress.found.evidence, result))
+                    return judged
+                if progress.result.error:
+                    return progress.result
+                result = progress.result._replace(route="local")
             counted[job] = yield Here(functools.partial(_count_here, plan))
         except Exception as error:
             return result._replace(error=error)
@@ -46,6 +48,17 @@ def examine(jobs: Sequence[Job], pool: WorkerPool) -> list[Finding]:
 
     Batch(jobs, pool, Purpose(only_counts=True), course).run()
     return [Finding(job.request, job.result, counted.get(job)) for job in jobs]
+
+
+def _judge(batch: Batch, plan: Plan, evidence: Evidence, result: Result) -> Result:
+    assert plan.keyed
+    try:
+        effects.require_alike(evidence, plan.keyed.snapshot.fingerprint, batch.checker, batch.page_reader(plan.request))
+    except Fallback as fallback:
+        return result._replace(route="local", reason=fallback.reason)
+    if evidence.unrepeatable:
+        return result._replace(route="worker", reason=Reason(Code.UNREPEATABLE, evidence.unrepeatable))
+    return result
 
 
 def _count_here(plan: Plan) -> Census:

@@ -7,28 +7,31 @@ import gc
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .._executors import pool as pools
 from .._executors.pool import PoolClosed, WorkerPool
 from .._executors.scheduler import Urgency
 from .._jax import capabilities
+from .._jax.program import Lowering
+from .._keys import writes
 from .._keys.dependencies import Checker, random_states
 from .._keys.snapshot import Observer
 from .._reasons import Code, Fallback, Reason
 from .._steps.key import key
 from .._steps.look_up import look_up
-from .._steps.values import Found, Request, Stopwatch
+from .._steps.trace import trace_afresh
+from .._steps.values import Evidence, Found, Policy, Request, Stopwatch
+from .._storage import functions
+from .._storage.entry import Entry
 from .._storage.store import WRITES_PER_TRIM, CacheOption, Store, resolve_folder
 from . import history, pipeline
 from .driver import Course, Driver, Elsewhere, Here
 from .job import Job
-from .pipeline import Plan
-
-if TYPE_CHECKING:
-    from .dispatch import Trip
+from .pipeline import Plan, Progress
 
 _TICK = 0.5
+_WRITABLE = ("variable:", "environment:", "file:", "exists:")
 _LARGE = 1 << 14  # Bytes, compressed. Loading a smaller program beside Python code only fights for the GIL.
 
 
@@ -74,7 +77,11 @@ class Batch:
         self.checker = Checker()
         self.random_states = random_states() if purpose.background else None
         self.absent: frozenset[str] = frozenset()
-        self.went_to_workers = False
+        self.went_to_workers = self.may_change_objects = self._has_worked_ahead = False
+        self.pages: dict[str, Entry] = {}  # Those that workers have sent.
+        self._stored_pages: set[tuple[Store, str]] = set()
+        self._changes, self._written = 0, list[Any]()
+        self._observer: Observer | None = None
         self._driver = Driver(jobs, purpose.background)
         self._stores: dict[CacheOption, Store] = {}
         self._warnings: collections.deque[Callable[[], None]] = collections.deque()
@@ -88,34 +95,49 @@ class Batch:
         with self.pool.held():
             with collector_paused():
                 plans = self._plans() if self.jobs else {}
-            for job, plan in plans.items():
-                self._driver.start(job, self._course(self, job, plan))
+            self._start(plans)
         while self.purpose.background and self._driver.work_here():
             pass
         self._speak()
 
+    def _start(self, plans: dict[Job, Plan]) -> None:
+        for job, plan in plans.items():
+            self._driver.start(job, self._course(self, job, plan))
+
     def _plans(self) -> dict[Job, Plan]:
         """Those of the jobs that could not be started at once."""
-        observer, plans = Observer(self.jobs[0].request.context), {}
+        observer, plans, all_hit = Observer(self.jobs[0].request.context), {}, not self.purpose.only_counts
         for job in self.jobs:
-            plan = self._plan(job.request, observer)
-            is_large = plan.found and len(plan.found.artifact.program.packed) > _LARGE
-            if is_large and job.request.policy.retrace == "auto" and not self.purpose.only_counts:
-                self._driver.start(job, self._course(self, job, plan))
-            else:
-                plans[job] = plan
+            plans[job] = plan = self._plan(job.request, observer)
+            all_hit &= bool(plan.found) and plan.request.policy.retrace == "auto"
+            self.may_change_objects |= not all_hit
+            if all_hit and plan.found and plan.found.evidence.has_writes and self.purpose.loads:
+                # The later jobs are keyed on what it writes.
+                self._start(plans)
+                self._wait_for(list(plans))
+                observer, plans = Observer(observer.context), {}
+            elif all_hit and plan.found and len(plan.found.artifact.program.packed) > _LARGE:
+                self._start({job: plans.pop(job)})
         self.absent = frozenset(observer.graph.bindings.absent)
-        if for_workers := {job: plan for job, plan in plans.items() if self._is_for_a_worker(plan)}:
-            from .orders import with_orders  # A request that only hits never pays for importing this.
+        return self._with_orders(plans, observer)
 
-            plans |= with_orders(self, observer, for_workers)
-        return plans
+    def _with_orders(self, plans: dict[Job, Plan], observer: Observer) -> dict[Job, Plan]:
+        for_workers = {job: plan for job, plan in plans.items() if self._is_for_a_worker(plan)}
+        if not for_workers:
+            return plans
+        from .orders import with_orders  # A request that only hits never pays for importing this.
 
-    def _plan(self, request: Request, observer: Observer) -> Plan:
-        plan, store = Plan(request, Stopwatch()), self.store(request)
+        if self.purpose.background and self.purpose.loads:
+            keys = [plan.keyed for plan in for_workers.values() if plan.keyed]
+            self.checker.freeze({module for keyed in keys for module in keyed.snapshot.fingerprint.modules})
+        return plans | with_orders(self, observer, for_workers)
+
+    def _plan(self, request: Request, observer: Observer, watch: Stopwatch | None = None) -> Plan:
+        plan, store = Plan(request, watch or Stopwatch(), self._changes), self.store(request)
         try:
             with plan.watch.phase("key"):
-                plan = plan._replace(keyed=(keyed := key(request, observer)))
+                keyed = key(request, observer)
+                plan = plan._replace(keyed=keyed, request=request._replace(policy=keyed.policy))
                 found = look_up(keyed, store, self.checker)
         except Fallback as fallback:
             return plan._replace(keyed=None, reason=fallback.reason)
@@ -125,34 +147,89 @@ class Batch:
         if not obstacle and not self.purpose.forbid:
             self.pool.warm_up()
             return plan._replace(reason=found)
-        missed = found or (
-            (last := history.recall(store, request)) and history.explain(last, history.labelled_parts(request, keyed))
-        )
-        reason = (obstacle or Reason(Code.NOT_CACHED))._replace(missed=missed)
-        return plan._replace(keyed=None, reason=reason)
+        last = None if found else history.recall(store, request)
+        missed = history.explain(last, history.labelled_parts(request, keyed)) if last else found
+        return plan._replace(keyed=None, reason=(obstacle or Reason(Code.NOT_CACHED))._replace(missed=missed))
 
     def _is_for_a_worker(self, plan: Plan) -> bool:
         return bool(plan.keyed and (not plan.found or (self.purpose.only_counts and not self.pool.why_no_workers)))
 
-    def in_worker(self, job: Job, plan: Plan) -> "Generator[Here | Elsewhere, Any, Trip]":
+    def in_worker(
+        self, job: Job, plan: Plan, progress: Progress, may_block: bool = True
+    ) -> Generator[Here | Elsewhere, Any, Progress]:
         """A job that outlives its farm keeps its task, and goes on when someone wants it."""
-        self.went_to_workers = True
-        future = self._dispatch(job, plan)
+        self.went_to_workers, dispatch = True, functools.partial(self._dispatch, job, plan, progress)
+        future = dispatch() if may_block else (yield Here(dispatch))
         while True:
             try:
-                trip: Trip = yield Elsewhere(future, "queued", plan.reason)
+                arrived: Progress = yield Elsewhere(future, "queued", plan.reason)
             except PoolClosed:
-                future = yield Here(functools.partial(self._dispatch, job, plan))
+                future = yield Here(dispatch)
             else:
-                self._warnings += trip.warnings
-                return trip
+                return arrived
 
-    def _dispatch(self, job: Job, plan: Plan) -> "Future[Trip]":
+    def _dispatch(self, job: Job, plan: Plan, progress: Progress) -> "Future[Progress]":
         from .dispatch import Dispatch
 
         if not self.pool.is_usable:
             self.pool = pools.shared(self.pool.workers)
-        return self.pool.submit(Dispatch(self, plan, functools.partial(self._driver.note_stage, job)))
+        return self.pool.submit(Dispatch(self, plan, progress, functools.partial(self._driver.note_stage, job)))
+
+    def page_reader(self, request: Request) -> Callable[[str], bytes | None]:
+        stored = functions.page_reader(self.store(request))
+        return lambda name: self.pages[name].body() if name in self.pages else stored(name)
+
+    def store_pages(self, names: Iterable[str], store: Store) -> None:
+        for name in names:
+            if (store, name) not in self._stored_pages and name in self.pages:
+                self._stored_pages.add((store, name))
+                store.write(functions.PAGES, name, self.pages[name])
+
+    # The caller's objects. These run on the caller's thread, in the order of the jobs.
+
+    def trace_here(self, plan: Plan) -> Lowering:
+        self._note_change()
+        lowering: Lowering = trace_afresh(plan.request, plan.watch)
+        return lowering
+
+    def replay(self, made: list[Any]) -> None:
+        if made:
+            self._note_change()
+            self._written += writes.touched(made)
+            writes.replay(made)
+
+    def _note_change(self) -> None:
+        self._changes, self._observer = self._changes + 1, None
+        if not self.purpose.background:
+            self.checker = Checker()
+
+    def has_overtaken(self, plan: Plan, evidence: Evidence) -> bool:
+        """Whether the jobs before this one have changed what it reads, since it was keyed."""
+        assert plan.keyed
+        if plan.changes == self._changes:
+            return False
+        if self.purpose.background:  # The user may have changed anything meanwhile, and is free to.
+            return not set(map(id, self._written)).isdisjoint(map(id, plan.keyed.objects))
+        with contextlib.suppress(Fallback):
+            now = key(plan.request._replace(policy=Policy()), self._observing(plan.request))
+            is_same = now.snapshot.digest == plan.keyed.snapshot.digest
+            given = {name: found for name, found in evidence.dependencies.items() if name.startswith(_WRITABLE)}
+            return not is_same or bool(self.checker.broken(given, now.snapshot.fingerprint))
+        return True
+
+    def _observing(self, request: Request) -> Observer:
+        self._observer = self._observer or Observer(request.context)
+        return self._observer
+
+    def plan_again(self, job: Job, plan: Plan) -> Plan:
+        """The first time, the later jobs are traced again too, side by side, since most writes happen only once."""
+        later = [Job.of(other.request) for other in self.jobs if other is not job and not other.is_done]
+        if self._written and later and not self._has_worked_ahead and not self.purpose.background:
+            self._has_worked_ahead = True
+            Batch(later, self.pool, Purpose(background=True, loads=False, urgency=Urgency.AHEAD)).start()
+        with job.request.context.applied():
+            observer = Observer(job.request.context)
+            return self._with_orders({job: self._plan(job.request, observer, plan.watch)}, observer)[job]
 
     def run(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Start, and wait. If the caller is interrupted, the work stops."""
@@ -168,15 +245,21 @@ class Batch:
         """Whether these jobs are done. Whoever waits does the work that has to happen on the caller's thread."""
         for job in jobs if block and (self.purpose.background or len(self.jobs) == 1) else ():
             self.pool.promote(self._driver.future_of(job))
+        with self.pool.held():  # A job may have to go to a worker again.
+            if not self._wait_for(jobs, block):
+                return False
+        for store in self._stores.values():
+            store.trim()
+        self._speak()
+        return True
+
+    def _wait_for(self, jobs: Iterable[Job], block: bool = True) -> bool:
         for job in jobs:
             while not job.is_done:
                 self._driver.wait(job, _TICK * block)
                 self._pass_on_notices()
                 if not block and not job.is_done:
                     return False
-        for store in self._stores.values():
-            store.trim()
-        self._speak()
         return True
 
     def cancel(self) -> None:

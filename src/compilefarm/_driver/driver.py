@@ -17,13 +17,14 @@ from .._steps.values import Result
 from .job import Job
 
 # At these stages a job may yet need the caller's thread, so later jobs wait for their turn on it.
-_UNSETTLED = ("queued", "unpack", "trace", "lower", "here")
+_UNSETTLED = ("queued", "unpack", "trace", "lower", "compile+write", "write", "here")
 
 
 class Here(NamedTuple):
     """Work for the thread that waits for the job. Such work may have side effects, so it follows the jobs' order."""
 
     call: Callable[[], Any]
+    may_write: bool = True  # To the caller's objects. Later jobs wait for their turn only if it may.
 
 
 class Elsewhere(NamedTuple):
@@ -72,7 +73,7 @@ class Driver:
         """Do the work that is due on this thread. If there is none, wait for some, or for the job to end."""
 
         def is_due() -> bool:
-            return self._has_work_due() and (job.stage == "here" or not self._in_background)
+            return self._has_work_due() and (job.stage in ("here", "check") or not self._in_background)
 
         with self._changed:
             self._changed.wait_for(lambda: job.is_done or is_due(), timeout)
@@ -148,7 +149,7 @@ class Driver:
         self._courses[job] = course
         if isinstance(work, Here):
             heapq.heappush(self._for_here, (self._positions[job], work))
-            job.stage = "here"
+            job.stage = "here" if work.may_write else "check"
             return
         self._futures[job], job.stage = work.future, work.stage
         job.result = job.result._replace(reason=work.reason)

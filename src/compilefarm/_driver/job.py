@@ -57,7 +57,11 @@ class Report:
     @property
     def compiled(self) -> "jax.stages.Compiled | None":
         """The executable as JAX shows it, for `as_text` and the like. None unless the job succeeded."""
+        from .._jax.compiling import serialize_as
+
         result = self._job.result
+        if result.executable and result.artifact:
+            serialize_as(result.executable.compiled.runtime_executable(), result.artifact.program.body)
         compiled: jax.stages.Compiled | None = (
             result.executable.compiled if result.executable else result.compiled_by_jit
         )

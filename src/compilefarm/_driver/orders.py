@@ -22,6 +22,7 @@ class Order(NamedTuple):
     task: Task
     needs: Needs
     parts: dict[str, str]  # The key's, to remember for explaining a later miss.
+    wants_a_new_worker: bool = False
 
 
 def with_orders(batch: "Batch", observer: Observer, plans: dict[Job, Plan]) -> dict[Job, Plan]:
@@ -29,7 +30,7 @@ def with_orders(batch: "Batch", observer: Observer, plans: dict[Job, Plan]) -> d
     purpose, by_function = batch.purpose, defaultdict(list)
     for job in plans:
         by_function[id(job.request.jitted)].append(job)
-    keep = purpose.background or any(job.request.policy.retrace == "verify" for job in plans)
+    keep = purpose.background or any(plan.request.policy.retrace == "verify" for plan in plans.values())
     builder = functools.cache(lambda: TaskBuilder(observer, purpose.background, keep))
     groups, ordered = list(by_function.values()), {}
     for group in groups:
@@ -42,7 +43,7 @@ def with_orders(batch: "Batch", observer: Observer, plans: dict[Job, Plan]) -> d
                 ordered[group[0]] = plans[group[0]]._replace(reason=fallback.reason)
             continue
         for index, job in enumerate(group):
-            request, _, keyed, found, _, reason = plans[job]
+            request, _, _, keyed, found, _, reason = plans[job]
             assert keyed
             store = batch.store(request)
             task, gpus = builder().task(request, keyed, parcel, index, store.root and store.folder, purpose.only_counts)

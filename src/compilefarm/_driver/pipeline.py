@@ -1,38 +1,40 @@
-"""A job's course through the steps. Its route is read off from where they ran.
-
-key → look up ─ hit ──────────────────────────────→ load
-         └ miss → in a worker: trace → compile → publish ↗
-                     └ Fallback → here: trace → on a thread: compile
-"""
+"""A job's course through the steps. Its route is read off from where they ran. See docs/architecture.md."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._errors import is_out_of_memory, summary
 from .._executors.threads import compilers, loaders
 from .._jax.executable import Executable
 from .._jax.program import Lowering
-from .._keys import dependencies
+from .._keys import dependencies, packages
 from .._keys.parts import differences
 from .._keys.snapshot import Observer
 from .._reasons import Code, Fallback, Reason
 from .._shipping.unpickling import NeedsAClass
 from .._steps.compile import compile
-from .._steps.load import load
+from .._steps.load import Loaded, load
 from .._steps.publish import publish_refusal
-from .._steps.trace import gives, trace_afresh
+from .._steps.trace import gives
 from .._steps.values import Artifact, Found, Keyed, Request, Result, Route, Stopwatch
+from . import effects
 from .driver import Course, Elsewhere, Here
 
 if TYPE_CHECKING:
     from .batch import Batch
-    from .dispatch import Trip
     from .job import Job
     from .orders import Order
 
 _Part = Generator[Here | Elsewhere, Any, Any]
+
+# A job that went local for one of these reasons would do so again, after wasting a worker.
+_REMEMBERED = frozenset(
+    Code[name]
+    for name in """JIT_ONLY NOT_PICKLED NOT_UNPICKLED COPY_DIFFERS SIDE_EFFECTS RANDOM_STATE OUTSIDE_KEY KEY_PATHS
+    PROCESS_DEPENDENT STATE_DIFFERS WORKER_DIFFERS DEVICE_LIST RAISED CANNOT_RETURN DOES_NOT_LOAD""".split()  # noqa: SIM905
+)
 
 
 class Plan(NamedTuple):
@@ -40,138 +42,223 @@ class Plan(NamedTuple):
 
     request: Request
     watch: Stopwatch
+    changes: int  # How often the batch had changed the caller's objects by then.
     keyed: Keyed | None = None
     found: Found | None = None
     order: "Order | None" = None
     reason: Reason | None = None
 
 
+class Progress(NamedTuple):
+    """How far a job has come."""
+
+    result: Result
+    found: Found | None = None
+    is_traced: bool = False  # By a worker, for this request.
+    is_compiled: bool = False  # Likewise, whether or not the executable can be used.
+    is_from_a_new_worker: bool = False
+    raised: BaseException | None = None  # In the worker, where the fault may have been the copy's.
+    # If the job is handed back, what that depends on. None if that is not known, and so it is not to be remembered.
+    dependencies: dict[str, str] | None = None
+    census: Any = None
+
+
+class _Stale(Exception):
+    """An earlier job has written to something that this one reads."""
+
+
+def route(traced_in: str | None, is_compiled: bool) -> Route:
+    """From where the trace that was used ran, and whether XLA compiled anything for the job."""
+    if traced_in is None:
+        return "cached"
+    return "retraced" if not is_compiled else "worker" if traced_in == "worker" else "local"
+
+
 def course(batch: "Batch", job: "Job", plan: Plan) -> Course:
-    request, watch, keyed, found, order, reason = plan
-    result = Result(request.label, reason=reason, function_key=keyed.key if keyed else "")
-    lowering = trip = None
+    request, lowering = plan.request, None
+    progress = Progress(Result(request.label, reason=plan.reason), plan.found, dependencies={})
     try:
         if request.policy.retrace == "verify" and request.signature:
             with contextlib.suppress(Fallback):
-                lowering = trace_afresh(request, watch)
-        if reason and reason.code is Code.NOT_CACHED:
-            _permit(batch, result)()
-        if order:
-            trip = yield from batch.in_worker(job, plan)
-            watch.spans += trip.spans
-            found, result = trip.found, trip.result._replace(function_key=result.function_key)
-        if found and keyed:
-            try:
-                result = yield from _serve(batch, plan, found, result, lowering)
-            except Fallback as fallback:
-                found, result = None, result._replace(reason=fallback.reason)
-        if not found and not result.error:
-            result = result._replace(route="local")
-            if batch.purpose.urgency:
-                return result._replace(error=Fallback(*result.reason) if result.reason else None)
-            if batch.purpose.background and (order or plan.found) and not lowering:
-                yield Here(functools.partial(_require_unchanged, batch, plan, result, trip))
-            result = yield from _build_here(batch, plan, result, lowering, bool(trip and trip.compiled))
+                lowering = batch.trace_here(plan)
+        if plan.found or plan.order:
+            plan, progress = yield from _serve(batch, job, plan, progress, lowering)
+        if not progress.found and not progress.result.error:
+            _permit(batch, progress.result, only_if=Code.NOT_CACHED)
+            progress = progress._replace(result=progress.result._replace(route="local"))
+            progress = progress._replace(result=(yield from _build_here(batch, plan, progress, lowering)))
+        result = progress.result
     except Exception as error:
-        result = result._replace(error=error)
-    return result._replace(spans=tuple(watch.spans))
+        result = progress.result._replace(error=error)
+    return result._replace(function_key=plan.keyed.key if plan.keyed else "", spans=tuple(plan.watch.spans))
 
 
-def route(traced_in: str | None, compiled: bool) -> Route:
-    """Where the trace that was used ran, and whether XLA compiled anything for the job."""
-    if traced_in is None:
-        return "cached"
-    return "retraced" if not compiled else "worker" if traced_in == "worker" else "local"
-
-
-def _serve(batch: "Batch", plan: Plan, found: Found, result: Result, lowering: Lowering | None) -> _Part:
-    artifact, program = found.artifact, found.artifact.program
-    saved = program.header["seconds"] + found.evidence.seconds * (result.route is None)
-    result = result._replace(size=len(program.packed), seconds_saved=saved * (result.route != "worker"))
-    if batch.purpose.loads:
-        work = functools.partial(_load, batch, plan, found, lowering)
+def _serve(batch: "Batch", job: "Job", plan: Plan, progress: Progress, lowering: Lowering | None) -> _Part:
+    """From the cache or a worker. With nothing found and no error, the job is handed back to be traced here."""
+    is_first_try = True
+    while plan.found or plan.order:
+        if plan.order:
+            progress = yield from batch.in_worker(job, plan, progress, may_block=is_first_try)
+        if not (found := progress.found):
+            break
+        is_first_try = False
         try:
-            executable = yield Elsewhere(loaders.submit(work, False), "load", result.reason)
+            result = yield from _use(batch, plan, progress, found, lowering)
+        except _Stale:
+            plan = yield Here(functools.partial(batch.plan_again, job, plan))
+            reason = progress.result.reason if plan.found else plan.reason
+            progress = progress._replace(found=plan.found, result=progress.result._replace(reason=reason))
+            continue
+        except Fallback as fallback:
+            if plan.order and _may_be_an_earlier_jobs(fallback, plan, progress):
+                plan = plan._replace(order=plan.order._replace(wants_a_new_worker=True))
+                continue
+            result = progress.result._replace(reason=fallback.reason)
+            needs = getattr(fallback, "dependencies", found.evidence.dependencies)
+            return plan, progress._replace(found=None, result=result, dependencies=needs)
+        except Exception as error:
+            result = progress.result._replace(error=error)
+        traced_in = "worker" if progress.is_traced else None
+        return plan, progress._replace(result=result._replace(route=route(traced_in, progress.is_compiled)))
+    return plan, progress
+
+
+def _may_be_an_earlier_jobs(fallback: Fallback, plan: Plan, progress: Progress) -> bool:
+    """A worker's evidence includes the state that its earlier jobs read, which this one may have nothing to do with."""
+    assert plan.keyed and plan.order
+    package = getattr(fallback, "package", None)
+    is_unrelated = package and package not in packages.with_requirements(plan.keyed.snapshot.fingerprint.modules)
+    return bool(is_unrelated) and not (progress.is_from_a_new_worker or plan.order.wants_a_new_worker)
+
+
+def _use(batch: "Batch", plan: Plan, progress: Progress, found: Found, lowering: Lowering | None) -> _Part:
+    (artifact, evidence), purpose = found, batch.purpose
+    saved = artifact.program.header["seconds"] * (not progress.is_compiled) + evidence.seconds * (
+        not progress.is_traced
+    )
+    result = progress.result._replace(size=len(artifact.program.packed), seconds_saved=saved)
+    has_effects, loaded = bool(evidence.has_writes or evidence.warnings), None
+    if purpose.loads:
+        # In the background nobody may be waiting, so the check is made against the state as it was frozen.
+        work = functools.partial(_load, batch, plan, found, lowering, purpose.background and bool(plan.order))
+        try:
+            loaded = yield Elsewhere(
+                loaders.submit(work, False), "write" if evidence.has_writes else "load", result.reason
+            )
         except NeedsAClass:
-            executable = yield Here(functools.partial(work, True))
-        result = result._replace(executable=executable, artifact=artifact._replace(convention=b""))
-    return result._replace(route=result.route or route(None, compiled=False))
+            loaded = yield Here(functools.partial(work, True))
+        result = result._replace(executable=loaded.executable, artifact=artifact._replace(convention=b""))
+    if not purpose.urgency and (has_effects or (not purpose.background and (plan.order or batch.may_change_objects))):
+        yield Here(functools.partial(_settle, batch, plan, found, loaded, lowering), evidence.has_writes)
+    return result
 
 
-def _load(batch: "Batch", plan: Plan, found: Found, lowering: Lowering | None, may_make_classes: bool) -> Executable:
+def _load(
+    batch: "Batch", plan: Plan, found: Found, lowering: Lowering | None, checks: bool, makes_classes: bool
+) -> Loaded:
     request, keyed = plan.request, plan.keyed
     assert keyed and request.signature
+    if checks:
+        effects.require_alike(found.evidence, keyed.snapshot.fingerprint, batch.checker, batch.page_reader(request))
     try:
         with plan.watch.phase("load"):
-            executable = load(found.artifact, request.signature, keyed.objects, may_make_classes)
+            loaded = load(found.artifact, request.signature, keyed.objects, makes_classes)
     except NeedsAClass:
         raise
     except Exception as error:
-        reason = Reason(Code.DOES_NOT_LOAD, summary(error))
-        if not is_out_of_memory(error):
-            publish_refusal(keyed.key, request.label, reason, found.evidence, batch.store(request))
-        raise Fallback(*reason) from error
-    if lowering:
-        with request.context.applied():
-            if not gives(lowering, found.artifact.program_key, executable.convention):
-                raise RuntimeError(
-                    f"{request.label}: tracing it here gives another program than the one its executable came from, "
-                    'so it reads something that the key cannot see. Use retrace="always", or change salt when that '
-                    "input changes."
-                )
-    return executable
+        code = Code.OUT_OF_MEMORY if is_out_of_memory(error) else Code.DOES_NOT_LOAD
+        raise Fallback(code, summary(error)) from error
+    if lowering and (checks or not plan.order):
+        _verify(request, lowering, found, loaded)
+    return loaded
 
 
-def _build_here(batch: "Batch", plan: Plan, result: Result, lowering: Lowering | None, was_compiled: bool) -> _Part:
-    request = plan.request
+def _verify(request: Request, lowering: Lowering, found: Found, loaded: Loaded) -> None:
+    with request.context.applied():
+        if not gives(lowering, found.artifact.program_key, loaded.executable.convention):
+            raise RuntimeError(
+                f"{request.label}: tracing it here gives another program than the one its executable came from, so it "
+                'reads something that the key cannot see. Use retrace="always", or change salt when that input changes.'
+            )
+
+
+def _settle(batch: "Batch", plan: Plan, found: Found, loaded: Loaded | None, lowering: Lowering | None) -> None:
+    """The last of a job's work, on the caller's thread and after the jobs before it."""
+    assert plan.keyed
+    fingerprint = plan.keyed.snapshot.fingerprint
+    if not lowering and batch.has_overtaken(plan, found.evidence):
+        raise _Stale
+    if plan.order and not batch.purpose.background:
+        effects.require_alike(found.evidence, fingerprint, batch.checker, batch.page_reader(plan.request))
+        if lowering and loaded:
+            _verify(plan.request, lowering, found, loaded)
+    if not lowering:  # A trace that was made here, to verify the job, has had its effects already.
+        effects.warn_again(found.evidence, fingerprint.objects)
+        batch.replay(loaded.writes if loaded else [])
+
+
+def _build_here(batch: "Batch", plan: Plan, progress: Progress, lowering: Lowering | None) -> _Part:
+    request, result = plan.request, progress.result
+    if batch.purpose.urgency:
+        assert result.reason
+        raise Fallback(*result.reason)
+    if batch.purpose.background and (plan.order or plan.found) and not lowering:
+        yield Here(functools.partial(_require_unchanged, batch, plan, progress))
     try:
         if request.jit_only:
             raise Fallback(*request.jit_only)
-        lowering = lowering or (yield Here(functools.partial(trace_afresh, request, plan.watch)))
+        lowering = lowering or (yield Here(functools.partial(batch.trace_here, plan)))
     except Fallback as fallback:
-        result = result._replace(reason=fallback.reason)
-        return result._replace(compiled_by_jit=(yield Here(functools.partial(_leave_to_jit, batch, plan, result))))
+        progress = progress._replace(result=(result := result._replace(reason=fallback.reason)))
+        return result._replace(compiled_by_jit=(yield Here(functools.partial(_leave_to_jit, batch, plan, progress))))
     if request.policy.timeout is not None:
         batch.warn(
             f"{request.label}: its timeout cannot be enforced, since it compiles in this process: {result.reason}."
         )
-    future = compilers.submit(_compile, batch, plan, result, lowering)
+    future = compilers.submit(_compile, batch, plan, progress, lowering)
     executable, artifact, was_cached = yield Elsewhere(future, "compile here", result.reason)
-    reused = artifact is not None and was_cached and not was_compiled
-    if reused:
+    is_reused = artifact is not None and was_cached and not progress.is_compiled
+    if is_reused:
         plan.watch.rename_last("load")
     return result._replace(
-        route=route("caller", compiled=not reused),
+        route=route("caller", not is_reused),
         executable=executable,
         artifact=artifact if executable else None,
         size=len(artifact.program.packed) if artifact else 0,
-        seconds_saved=artifact.program.header["seconds"] if reused else 0,
+        seconds_saved=artifact.program.header["seconds"] if is_reused else 0,
     )
 
 
 def _compile(
-    batch: "Batch", plan: Plan, result: Result, lowering: Lowering
+    batch: "Batch", plan: Plan, progress: Progress, lowering: Lowering
 ) -> tuple[Executable | None, Artifact | None, bool]:
     request, store = plan.request, batch.store(plan.request)
     assert request.signature
+    permit = functools.partial(_permit, batch, progress.result)
     with plan.watch.phase("compile"), request.context.applied():
-        loaded, convention, artifact, was_cached = compile(lowering, store, request.label, _permit(batch, result))
+        loaded, convention, artifact, was_cached = compile(lowering, store, request.label, permit)
         executable = Executable(loaded, convention, request.signature.tree) if batch.purpose.loads else None
+    _remember(batch, plan, progress)
     store.trim(batch.purpose.writes_per_trim)
     return executable, artifact, was_cached
 
 
-def _permit(batch: "Batch", result: Result) -> Callable[[], None]:
-    def permit() -> None:
-        if batch.purpose.forbid:
-            raise batch.purpose.forbid(result.prose)
+def _remember(batch: "Batch", plan: Plan, progress: Progress) -> None:
+    """Only once the job has succeeded here, since a function that simply raises is soon mended."""
+    reason = progress.result.reason
+    if plan.keyed and reason and reason.code in _REMEMBERED and progress.dependencies is not None:
+        publish_refusal(plan.keyed.key, plan.request.label, reason, progress.dependencies, batch.store(plan.request))
 
-    return permit
+
+def _permit(batch: "Batch", result: Result, only_if: Code | None = None) -> None:
+    if batch.purpose.forbid and (only_if is None or (result.reason and result.reason.code is only_if)):
+        raise batch.purpose.forbid(result.prose)
 
 
-def _leave_to_jit(batch: "Batch", plan: Plan, result: Result) -> Any:
+def _leave_to_jit(batch: "Batch", plan: Plan, progress: Progress) -> Any:
     """Compile through JAX's public interface alone, which leaves jit's own caches warm."""
-    _permit(batch, result)()
+    _permit(batch, progress.result)
+    _remember(batch, plan, progress)
     if (example := plan.request.example) is not None:
         with plan.watch.phase("trace"):
             traced = plan.request.jitted.trace(*example.args, **example.kwargs)
@@ -180,22 +267,22 @@ def _leave_to_jit(batch: "Batch", plan: Plan, result: Result) -> Any:
             return traced.lower().compile()
 
 
-def _require_unchanged(batch: "Batch", plan: Plan, result: Result, trip: "Trip | None") -> None:
+def _require_unchanged(batch: "Batch", plan: Plan, progress: Progress) -> None:
     """A job that comes back late can be traced here only if all is still as it was when it was requested."""
-    request, keyed = plan.request, plan.keyed
-    assert keyed and request.signature and result.reason
+    request, keyed, reason = plan.request, plan.keyed, progress.result.reason
+    assert keyed and request.signature and reason
     try:
         with request.context.applied():
             now = Observer(request.context, batch.absent).snapshot(request.jitted, request.signature)
         change = now.digest != keyed.snapshot.digest and differences(keyed.snapshot.parts, now.parts)
     except Fallback as fallback:
         change = str(fallback)
-    if not change and trip and (moved := dependencies.Checker().broken(trip.dependencies, [])):
+    if not change and (moved := dependencies.Checker().broken(progress.dependencies or {}, keyed.snapshot.fingerprint)):
         change = f"{moved} changed"
-    if not change and result.reason.code is Code.RANDOM_STATE and dependencies.random_states() != batch.random_states:
+    if not change and reason.code is Code.RANDOM_STATE and dependencies.random_states() != batch.random_states:
         change = "random numbers have been drawn"
     if change:
-        raise (trip and trip.raised) or RuntimeError(
-            f"{request.label}: it has to be traced in this process ({result.reason}), but since it was requested "
+        raise progress.raised or RuntimeError(
+            f"{request.label}: it has to be traced in this process ({reason}), but since it was requested "
             f"{change}. Request it again, or with wait=True."
         )

@@ -10,7 +10,7 @@ from .._errors import printable
 from .._steps.values import Result
 
 _PATIENCE, _TICK = 1.0, 0.1
-_AT_WORK = ("unpack", "trace", "lower", "compile", "compile here")
+_AT_WORK = ("unpack", "trace", "lower", "compile", "compile+write", "compile here")
 
 
 def is_watched() -> bool:
@@ -22,7 +22,7 @@ def is_watched() -> bool:
 
 
 def status(states: Sequence[tuple[str, Result]]) -> tuple[int, str]:
-    done = Counter(result.outcome for stage, result in states if stage == "done")
+    done = Counter(result.outcome for stage, result in states if stage in ("check", "done"))
     busy = [printable(result.label) for stage, result in states if stage in _AT_WORK]
     names = ", ".join(busy[:3]) + (f" and {len(busy) - 3} more" if len(busy) > 3 else "")
     counts = f"{done['cached'] + done['retraced']} cached, {done['failed']} failed"

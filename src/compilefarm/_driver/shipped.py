@@ -34,6 +34,6 @@ def _load(shipped: Shipped, may_make_classes: bool) -> Job | None:
     if not request.signature or not programs.fits(artifact.program):
         return None
     with watch.phase("load"):
-        executable = load(artifact, request.signature, known, may_make_classes, out_tree)
+        executable = load(artifact, request.signature, known, may_make_classes, out_tree).executable
     result = Result(request.label, "cached", executable=executable, artifact=artifact, spans=tuple(watch.spans))
     return Job(request, result, "done")

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import logging
 import os
 import random
 import resource
@@ -22,9 +23,10 @@ from .._jax.program import Lowering
 from .._keys import dependencies, libraries, packages
 from .._keys.dependencies import observe
 from .._keys.parts import contrast, differences
-from .._keys.recorder import Recorder
+from .._keys.recorder import Recorder, Spoke
 from .._keys.snapshot import Observer, Snapshot
 from .._keys.target import target
+from .._keys.writes import Journal, Write
 from .._reasons import Code, Fallback, Reason
 from .._shipping import pickler
 from .._shipping.unpickling import UnpickleContext
@@ -40,6 +42,20 @@ def set_environment(wanted: dict[str, str]) -> None:
     for name in os.environ.keys() - wanted.keys():
         del os.environ[name]
     os.environ.update(wanted)
+
+
+def _set_log_levels(levels: dict[str, tuple[int, bool]]) -> None:
+    logging.disable(levels[""][0])
+    for name in {"root", *levels, *logging.root.manager.loggerDict} - {""}:
+        if name in levels or isinstance(logging.root.manager.loggerDict.get(name, logging.root), logging.Logger):
+            logger = logging.getLogger(name)
+            logger.level, logger.disabled = levels.get(name, (logging.NOTSET, False))
+    logging.root.setLevel(logging.root.level)  # This has every logger forget what it was enabled for.
+
+
+@functools.cache
+def _page(data: bytes) -> Entry:
+    return Entry.of({"name": "installed state"}, data)
 
 
 def _ambient_state() -> dict[Reason, Any]:
@@ -72,12 +88,14 @@ class Builder:
         self._parcel: Parcel | None = None
         self._unpickled = UnpickleContext()
         self._stubs: set[str] = set()
+        self._sent_pages: set[str] = set()
+        self._jobs_taken = 0
         self._objects: list[Any] = []
         if startup.devices:
             devices.stand_in_for(startup.devices)
 
     def build(self, task: Task) -> Built | Counted | Refused | Raised | Outdated:
-        self._objects = []
+        self._objects, self._jobs_taken = [], self._jobs_taken + 1
         _reset_peak_memory()
         outcome: Built | Counted | Refused | Raised
         try:
@@ -85,13 +103,15 @@ class Builder:
                 _require_fit(task)
             if task.caller is not self._caller:
                 self._enter(task.caller)
-            if not dependencies.hold(self._recorder.by_installed_code):
+            if self._recorder.is_spoilt or not dependencies.hold(self._recorder.by_installed_code):
                 return Outdated()
             with self._context.applied(), warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("default")
+                warnings.simplefilter("always")
                 outcome = self._build(task, caught)
         except Fallback as fallback:
             outcome = Refused(fallback.reason, unfit=fallback.reason.code is Code.MACHINE_UNFIT)
+        except Spoke:
+            outcome = Refused(Reason(Code.SPEAKS))
         except BaseException as error:
             outcome = Refused(self._unpickled.doubts[0]) if self._unpickled.doubts else self._raised(error)
         if isinstance(outcome, Refused):
@@ -109,6 +129,8 @@ class Builder:
         sys.path[:], sys.argv[:] = caller.path, caller.argv
         sys.setrecursionlimit(caller.recursion_limit)
         sys.path_importer_cache.clear()
+        _set_log_levels(caller.log_levels)
+        self._sent_pages = set()
         self._drop_users_modules()
         if difference := differences(caller.target, target()):
             raise Fallback(Code.TARGET_CHANGED, difference)
@@ -133,7 +155,7 @@ class Builder:
         self._unpickled, modules = UnpickleContext(install=True), len(sys.modules)
         # A failed job may have written to arrays, which are views of these buffers; the first check would see that.
         try:
-            self._jitted, self._jobs = pickler.loads(parcel.data, self._unpickled, buffers=parcel.buffers)
+            _, self._jitted, self._jobs = pickler.loads(parcel.data, self._unpickled, buffers=parcel.buffers)
         except Exception as error:
             raise Fallback(Code.NOT_UNPICKLED, summary(error)) from error
         finally:
@@ -158,60 +180,94 @@ class Builder:
         return Observer(Context(options, now.scopes, now.legacy_mesh, now.foreign), task.parcel.absent)
 
     def _build(self, task: Task, caught: list[warnings.WarningMessage]) -> Built | Counted | Refused:
-        watch = Stopwatch(self._announce)
+        watch, recorder = Stopwatch(self._announce), self._recorder
         with contextlib.ExitStack() as stack:
             with watch.phase("unpack"):
                 if task.parcel is not self._parcel:
                     self._unpack(task.parcel)
                 signature, library_state = self._jobs[task.index]
                 stack.enter_context(libraries.applied(library_state))
-                before = self._observe(task).snapshot(self._jitted, signature)
+                observer = self._observe(task)
+                before = observer.snapshot(self._jitted, signature)
                 if before.digest != task.digest:
                     return Refused(Reason(Code.COPY_DIFFERS), before.parts)
                 self._objects, ambient = before.fingerprint.objects, _ambient_state()
+                recorder.note_packages(before.fingerprint.modules)
+                recorder.state.before_job(observer.graph.installed)
+                journal = Journal(self._objects)
                 caught.clear()
-            with devices.watching_listings(self._doubt_devices), self._recorder.recording():
+            with devices.watching_listings(self._doubt_devices), recorder.recording(task.is_silent):
                 traced = trace(
                     self._jitted, signature, self._epochs[before.context_digest], watch, not task.only_counts
                 )
+            memos, writes = dependencies.memos(self._objects), journal.take_back()
             self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
+            self._require_replayable(writes)
+            pages = recorder.after_job()
+        if writes:  # A cache, of JAX's or the user's, could hide them from the function's next job.
+            self._parcel = None
+        asides = {f"aside:{topic}": before.fingerprint.asides.get(topic, "") for topic in sorted(recorder.asked)}
         evidence = Evidence(
-            self._recorder.dependencies | dependencies.memos(self._objects),
-            self._recorder.unrepeatable,
-            tuple(
-                (w.category.__module__, w.category.__qualname__, str(w.message), w.filename, w.lineno) for w in caught
-            ),
-            sum(span.seconds for span in watch.spans[1:]),
+            dependencies=recorder.dependencies | memos | asides,
+            pages=pages,
+            unrepeatable=recorder.unrepeatable,
+            warnings=list(dict.fromkeys(map(self._warning, caught))),
+            has_writes=bool(writes),
+            spoke=recorder.spoke,
+            seconds=sum(span.seconds for span in watch.spans[1:]),
         )
         if task.only_counts:
-            return Counted(census.take(traced, packages.is_users_file), evidence)
-        return self._compile(task, traced, evidence, watch)
+            return Counted(census.take(traced, packages.is_users_file), evidence, self._unsent_pages())
+        return self._compile(task, traced, evidence, writes, watch)
 
-    def _compile(self, task: Task, lowering: Lowering, evidence: Evidence, watch: Stopwatch) -> Built | Refused:
+    def _compile(
+        self, task: Task, lowering: Lowering, evidence: Evidence, writes: list[Write], watch: Stopwatch
+    ) -> Built | Refused:
         store = _CallersStore(self._ask) if task.caller.is_remote else self._store(task.cache)
-        with watch.phase("compile"):
+        with watch.phase("compile+write" if writes else "compile"):
             _, convention, artifact, was_cached = compile(lowering, store, task.name)
         try:
             if artifact is None:
                 raise TypeError("XLA cannot serialize its executable")
-            artifact = artifact._replace(convention=pickler.dumps(convention, known=self._objects))
+            contents = (convention, list(map(tuple, writes))) if writes else convention
+            artifact = artifact._replace(convention=pickler.dumps(contents, known=self._objects))
         except Exception as error:
             return Refused(Reason(Code.CANNOT_RETURN, summary(error)), compiled=not was_cached)
         if _has_foreign_calls(artifact.program.header["custom_calls"]):
             artifact = artifact._replace(imports=tuple(self._recorder.imported))
-        if was_cached:
-            watch.rename_last("reuse")
-        seconds = seconds_by_phase(watch.spans)
-        return Built(artifact, evidence, not was_cached, list(store.complaints), seconds, _peak_memory())
+        watch.rename_last("reuse" if was_cached else "compile")
+        notes = self._unsent_pages(), self._jobs_taken == 1, list(store.complaints), seconds_by_phase(watch.spans)
+        return Built(artifact, evidence, not was_cached, *notes, _peak_memory())
+
+    def _unsent_pages(self) -> dict[str, Entry]:
+        unsent = {name: data for name, data in self._recorder.state.pages.items() if name not in self._sent_pages}
+        self._sent_pages.update(unsent)
+        return {name: _page(data) for name, data in unsent.items()}
+
+    def _warning(self, caught: warnings.WarningMessage) -> tuple[Any, str, str, int]:
+        kind = caught.category
+        place = next((place for place, value in enumerate(self._objects) if value is kind), None)
+        category = (kind.__module__, kind.__qualname__) if place is None else place
+        return category, str(caught.message), caught.filename, caught.lineno
 
     def _require_unchanged(self, before: Snapshot, after: Snapshot, ambient: dict[Reason, Any]) -> None:
-        if self._unpickled.doubts:
-            raise Fallback(*self._unpickled.doubts[0])
+        """Once what can be replayed has been taken back."""
+        if objection := next(iter(self._unpickled.doubts), self._recorder.objection):
+            raise Fallback(*objection)
         if after.digest != before.digest:
             raise Fallback(Code.SIDE_EFFECTS, differences(before.parts, after.parts))
         for reason, value in _ambient_state().items():
             if value != ambient[reason]:
                 raise Fallback(*reason)
+
+    def _require_replayable(self, writes: list[Write]) -> None:
+        for write in writes:
+            try:
+                pickler.dumps(write.changed, known=self._objects)
+            except Exception as error:
+                raise Fallback(
+                    Code.SIDE_EFFECTS, f"it stores a value that cannot come back ({summary(error)})"
+                ) from error
 
     def _raised(self, error: BaseException) -> Raised:
         try:

@@ -36,6 +36,7 @@ class CallerState:
     path: list[str]
     argv: list[str]
     recursion_limit: int
+    log_levels: dict[str, tuple[int, bool]]  # Each logger's own, and whether it is disabled. "" is `logging.disable`.
     users_modules: frozenset[str]
     context: bytes
     target: dict[str, str]
@@ -67,6 +68,7 @@ class Task:
     timeout: float | None
     packages: dict[str, str]  # The installed ones that it uses, each with its description.
     kind: str  # A digest of all that it asks of a machine.
+    is_silent: bool = False  # Stop the trace before it prints, logs or writes a file.
     only_counts: bool = False  # Take a census of the trace, and go no further.
 
 
@@ -74,6 +76,8 @@ class Built(NamedTuple):
     artifact: Artifact
     evidence: Evidence
     compiled: bool
+    pages: dict[str, Entry]  # Those of the evidence's that the worker has not yet sent for this request.
+    is_first: bool  # The worker has had no other job.
     complaints: list[str]
     seconds: dict[str, float]
     peak_memory: int
@@ -95,6 +99,7 @@ class Refused(NamedTuple):
 class Counted(NamedTuple):
     census: Any
     evidence: Evidence
+    pages: dict[str, Entry]
 
 
 class Raised(NamedTuple):

@@ -1,6 +1,7 @@
 """Packs what a worker needs: the caller's state, a function with its signatures, and the right devices."""
 
 import dataclasses
+import logging
 import os
 import pickle
 import sys
@@ -12,7 +13,7 @@ import jax
 from .._digest import digest
 from .._errors import summary
 from .._jax import context, devices, objects
-from .._keys import packages
+from .._keys import packages, wrappers
 from .._keys.snapshot import Observer, Snapshot
 from .._keys.target import target
 from .._reasons import Code, Fallback
@@ -40,6 +41,12 @@ def startup(used: Iterable[Any], everything: Sequence[Any], background: bool) ->
     return Startup(variables, options, tuple((device.platform, device.id) for device in chosen), background)
 
 
+def _log_levels() -> dict[str, tuple[int, bool]]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    levels = {each.name: (each.level, each.disabled) for each in loggers if isinstance(each, logging.Logger)}
+    return {name: level for name, level in levels.items() if any(level)} | {"": (logging.root.manager.disable, False)}
+
+
 class TaskBuilder:
     """For the jobs of one request. With `keep`, what it packs stays true if the user's arrays change later."""
 
@@ -62,6 +69,7 @@ class TaskBuilder:
             path=launch.import_path(),
             argv=list(sys.argv),
             recursion_limit=sys.getrecursionlimit(),
+            log_levels=_log_levels(),
             users_modules=packages.users_modules(),
             context=packed_context,
             target=target(),
@@ -72,9 +80,10 @@ class TaskBuilder:
         """For the requests of one function, each with its `Keyed`."""
         aside = pickler.SetAside(self._copies)
         bindings = self._observer.graph.bindings
-        contents = jobs[0][0].jitted, [(request.signature, keyed.snapshot.library_state) for request, keyed in jobs]
+        jitted, narrowed = jobs[0][0].jitted, pickler.narrowing([keyed.snapshot.fingerprint for _, keyed in jobs])
+        contents = wrappers.owner_of(jitted), jitted, [(r.signature, keyed.snapshot.library_state) for r, keyed in jobs]
         try:
-            data = pickler.dumps(contents, bindings, buffers=aside)
+            data = pickler.dumps(contents, bindings, buffers=aside, narrowed=narrowed)
         except Exception as error:
             raise Fallback(Code.NOT_PICKLED, "it", summary(error)) from error
         modules = frozenset().union(*(keyed.snapshot.fingerprint.modules for _, keyed in jobs))
@@ -93,7 +102,7 @@ class TaskBuilder:
 
     def _demands(self, modules: frozenset[str], gpus: frozenset[int], startup: Startup) -> tuple[dict[str, str], str]:
         if (modules, gpus) not in self._known_demands:
-            tops = sorted({module.partition(".")[0] for module in modules} - sys.stdlib_module_names)
+            tops = sorted(set(map(packages.root, modules)) - sys.stdlib_module_names)
             used = {top: packages.describe(top) for top in tops}
             self._known_demands[modules, gpus] = used, digest(repr((used, startup, self._caller.target)))
         return self._known_demands[modules, gpus]

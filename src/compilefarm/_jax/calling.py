@@ -22,6 +22,12 @@ def dispatcher(jitted: Any, choose: Chooser) -> Callable[..., Any]:
     return lambda *args, **kwargs: _miss(jitted, choose, *args, **kwargs)[0]
 
 
+def clear_with_jax(cache: Any) -> None:
+    """Have `jax.clear_caches()` call its `cache_clear`. JAX holds it weakly."""
+    if not private.fault("register_cache"):
+        private.register_cache(cache, "compilefarm")
+
+
 def cpp_dispatcher(jitted: Any, choose: Chooser) -> Callable[..., Any]:
     info = jitted._jit_info
     call: Any = private.cpp_dispatcher(

@@ -13,7 +13,7 @@ import jax
 from jaxlib.mlir import ir, passmanager
 
 from .._digest import Hasher, digest
-from . import private
+from . import private, rules
 from .executable import deserialize
 
 
@@ -69,9 +69,9 @@ class Program:
     def load(self, data: bytes) -> Any:
         return deserialize(data, self.devices, self.options, self.callbacks)
 
-    def spans_hosts(self) -> bool:
-        """Hosts compile together, so one that loaded from its own cache could leave the others waiting."""
-        return bool(jax.process_count() > 1)
+    def is_uncacheable(self) -> bool:
+        """Hosts compile together, so none may load from a cache of its own. No key sees what a compiler pass does."""
+        return jax.process_count() > 1 or rules.has_compiler_passes()
 
     def needs_jax(self) -> bool:
         """Whether compiling it does more than make an executable for this process, so that no cache may stand in."""
@@ -81,7 +81,7 @@ class Program:
             or "--xla_dump_" in os.environ.get("XLA_FLAGS", "")
             or any(name.startswith("xla_dump_") for name, _ in self.options.env_option_overrides)
             or self.backend.runtime_type == "compile_only_runtime"
-            or self.spans_hosts()
+            or self.is_uncacheable()
         )
 
 

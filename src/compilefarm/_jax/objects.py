@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from jax.experimental.layout import Layout
 
-from . import devices, private
+from . import capabilities, devices, private
+from .signature import Leaf
 
 Recipe = tuple[Any, ...]
 
@@ -30,6 +31,14 @@ def function_of(jitted: Any) -> Any:
 
 def is_primitive(value: Any) -> bool:
     return isinstance(value, type(jax.lax.sin_p))  # Importing its public name, in `jax.extend`, takes 40 ms.
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def data_of(array: Any) -> Any:
+    return array._base_array if is_keys(array) else array
 
 
 def is_keys(value: Any) -> bool:
@@ -52,20 +61,35 @@ def _value_types() -> tuple[type, ...]:
     return *described, jax.tree_util.PyTreeDef, type(jax.random.key_dtype()), Layout
 
 
+def parts_of(jitted: Any, with_copies: bool = False) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """A jit object's function, options and attributes. JAX starts it off with copies of its function's attributes."""
+    fields = zip(jitted._jit_info._fields, jitted._jit_info, _default_jit()._jit_info, strict=True)
+    options = {name: ours for name, ours, usual in fields if not name.startswith("fun_") and ours != usual}
+    copied = {} if with_copies else getattr(jitted._fun, "__dict__", {})
+    extras = {name: extra for name, extra in vars(jitted).items() if name not in _WRAPPER_ATTRIBUTES}
+    return (
+        jitted._fun,
+        options,
+        {name: extra for name, extra in extras.items() if copied.get(name, copied) is not extra},
+    )
+
+
 def recipe(value: Any) -> Recipe | None:
     """How to make this object again, in the form of `__reduce__`, if it is one of JAX's that needs telling."""
     kind = type(value)
     if kind is type(_default_jit()):
-        fields = zip(value._jit_info._fields, value._jit_info, _default_jit()._jit_info, strict=True)
-        options = {name: ours for name, ours, usual in fields if not name.startswith("fun_") and ours != usual}
-        extras = {name: extra for name, extra in vars(value).items() if name not in _WRAPPER_ATTRIBUTES}
-        return make_jit, (value._fun, options), extras or None, None, None, set_attributes
+        function, options, extras = parts_of(value, with_copies=True)
+        return make_jit, (function, options), extras or None, None, None, set_attributes
     if isinstance(value, jax.core.Tracer | jax.Ref):
         raise TypeError("its value exists only in this process")
     if is_keys(value):
         return make_keys, (value._base_array, value._impl)
     if isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype):
+        if value.committed and not capabilities.why_not("signature") and Leaf.of(value).layout is not None:
+            return make_array, (np.ascontiguousarray(value), value.weak_type, value.format)
         return make_array, (np.asarray(value), value.weak_type, value.sharding if value.committed else None)
+    if kind.__name__ == "TypedNdArray":  # Its own pickle loses its type.
+        return kind, (np.asarray(value), value.aval)
     if kind is jax.tree_util.PyTreeDef:
         registry, nodes = value.__getstate__()
         return make_tree, (registry.__name__, *nodes)
@@ -73,6 +97,8 @@ def recipe(value: Any) -> Recipe | None:
         return devices.at, devices.address(value)
     if _is_jaxlibs(kind, "Client"):
         return devices.client, (value.platform,)
+    if _is_jaxlibs(kind, "Traceback"):  # Where an operation was traced. It shapes only messages.
+        return make_traceback, ()
     if _is_jaxlibs(kind, "DeviceList"):
         return kind, (tuple(value),)
     if kind.__name__ == "XlaMetadata":  # It caches a hash of strings, which differs from process to process.
@@ -80,6 +106,10 @@ def recipe(value: Any) -> Recipe | None:
     if value is jax.config or isinstance(value, type(jax.default_device)):
         return make_option, (getattr(value, "name", None),)
     return None
+
+
+def _jaxlib() -> Any:
+    return sys.modules[jax.Device.__module__]
 
 
 def _is_jaxlibs(kind: type, name: str) -> bool:
@@ -132,6 +162,27 @@ def make_tree(registry: str, *nodes: Any) -> Any:
     tree = jax.tree_util.PyTreeDef.__new__(jax.tree_util.PyTreeDef)
     tree.__setstate__((getattr(sys.modules[jax.tree_util.default_registry.__module__], registry), list(nodes)))
     return tree
+
+
+def make_traceback() -> Any:
+    return _jaxlib().Traceback.get_traceback()
+
+
+class RecordedTraceback:
+    """Stands for a `Traceback` in a worker's result, as in checkify's errors, and shows the same lines."""
+
+    def __init__(self, frames: list[tuple[str, str, int, int]]) -> None:
+        self.frames = frames
+
+    def as_python_traceback(self) -> Any:
+        return _jaxlib().Traceback.traceback_from_frames([_jaxlib().Frame(*frame) for frame in self.frames])
+
+
+def recorded(value: Any) -> Recipe | None:
+    if not _is_jaxlibs(type(value), "Traceback"):
+        return None
+    frames = [(f.file_name, f.function_name, f.function_start_line, f.line_num) for f in value.frames]
+    return RecordedTraceback, (frames,)
 
 
 def make_option(name: str | None) -> Any:

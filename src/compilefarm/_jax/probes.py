@@ -82,6 +82,7 @@ def _legacy_mesh() -> None:
 def _context() -> None:
     _expect_to_carry(lambda: jax.enable_x64(not jax.config.values["jax_enable_x64"]))
     _expect_to_carry(lambda: jax.set_mesh(_mesh()))
+    private.register_cache(type("Cache", (), {"cache_clear": int})(), "a probe")
     traces: list[None] = []
     jitted = jax.jit(lambda a: traces.append(None))
     for _ in range(2):

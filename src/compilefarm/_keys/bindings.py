@@ -10,9 +10,10 @@ from types import FunctionType, ModuleType
 from typing import Any, cast
 
 from . import packages
-from .bytecode import Import, Use, reach
+from .bytecode import Chain, Import, Use, reach
 
 ABSENT: Any = object()
+_HAVE_NO_FIELDS = (str, int, float, list, tuple, FunctionType)
 
 # The import system's notes on a module. They hold paths and the module's name, and travel without counting.
 MODULE_NOTES = ("__name__", "__file__", "__package__", "__path__", "__doc__", "__cached__")
@@ -37,15 +38,23 @@ class Binding:
     value: Any
     passed_through: bool = False  # The value is a module, and only its named attributes count.
     unordered: bool = False
+    chains: frozenset[Chain] | None = None  # All that is done with the value, if that is known.
+
+    @property
+    def label(self) -> str:
+        return f"`{self.home}.{self.name}`" if self.home else f"`{self.name}`"
 
 
 class Bindings:
     """Resolves names, and hands out one `Binding` for each, however many functions use it."""
 
-    def __init__(self, absent: frozenset[str] | None = None, follow_imports: bool = True) -> None:
+    def __init__(
+        self, absent: frozenset[str] | None = None, follow_imports: bool = True, with_chains: bool = False
+    ) -> None:
         """`absent` replays another process's answer to which modules were not yet imported."""
         self.absent, self._follow_imports = set(absent or ()), follow_imports
-        self._known: dict[tuple[int, str, bool, bool], tuple[Any, Binding]] = {}
+        self._with_chains = with_chains
+        self._known: dict[tuple[Any, ...], tuple[Any, Binding]] = {}
 
     def of_function(self, function: FunctionType) -> list[Binding]:
         found = reach(function.__code__)
@@ -59,9 +68,12 @@ class Bindings:
         names = [name for name in namespace if name not in MODULE_NOTES and name not in _NEVER_TRAVEL]
         return [self._bind(namespace, name, namespace[name]) for name in names]
 
-    def _bind(self, holder: Any, name: str, value: Any, through: bool = False, unordered: bool = False) -> Binding:
+    def _bind(
+        self, holder: Any, name: str, value: Any, through: bool = False, unordered: bool = False, chain: Chain = ()
+    ) -> Binding:
         unordered = unordered and isinstance(value, set | frozenset)
-        key = id(holder), name, through, unordered
+        chain = chain if self._with_chains and not through and type(value) not in _HAVE_NO_FIELDS else ()
+        key = id(holder), name, through, unordered, chain
         if key not in self._known:
             if isinstance(holder, type):
                 owner, home = None, f"{holder.__module__}.{holder.__qualname__}"
@@ -69,7 +81,10 @@ class Bindings:
                 owner, home = None, ""
             else:
                 owner, home = None if packages.installed_home(holder) else holder, str(holder.get("__name__"))
-            self._known[key] = holder, Binding(owner, home, name, value, through, unordered)
+            self._known[key] = (
+                holder,
+                Binding(owner, home, name, value, through, unordered, frozenset([chain]) if chain else None),
+            )
         return self._known[key][1]
 
     def _follow(self, function: FunctionType, use: Use) -> Iterator[Binding]:
@@ -89,6 +104,8 @@ class Bindings:
         else:
             name = use.root
             holder = function.__globals__ if name in function.__globals__ else cast(Any, function).__builtins__
+            if self._with_chains and name not in holder:  # If tracing makes it, it will be a global.
+                holder = function.__globals__
             value = _resolved(holder.get(name, ABSENT))
         attributes = list(use.attributes)
         while attributes and (inner := self._enter(value, attributes[0], isinstance(use.root, Import))):
@@ -97,9 +114,9 @@ class Bindings:
             (holder, value), name = inner, attributes.pop(0)
         if holder is not None:
             through = use.only_imported and isinstance(value, ModuleType)
-            yield self._bind(
-                holder, name, value, through, use.only_imported or (use.only_membership and not attributes)
-            )
+            unordered = use.only_imported or (use.only_membership and not attributes)
+            chain = use.chain[len(use.attributes) - len(attributes) :]
+            yield self._bind(holder, name, value, through, unordered, chain)
 
     def _enter(self, value: Any, attribute: str, importing: bool) -> tuple[Any, Any] | None:
         """The holder and value of an attribute that can be told apart from the rest of its module or class."""

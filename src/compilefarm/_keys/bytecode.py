@@ -3,10 +3,11 @@
 import dis
 import functools
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .._digest import digest
 
@@ -14,7 +15,29 @@ _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR")
 _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_GLOBAL", "DELETE_GLOBAL")
 _LOCAL = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF", "LOAD_NAME")
 _OPENS_NAMESPACE = {"globals", "eval", "exec", "f_globals", "__globals__"}
-_KEEPS_ORDER = ("list", "tuple", "enumerate", "zip", "iter")
+_CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
+_SIMPLE_LOADS = (*_CONSTANT, "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_COMMON_CONSTANT")
+_IDLE = ("FLAGS", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL")
+_CLASS_NOTES = ("__firstlineno__", "__static_attributes__")
+_SEES_VARIABLES = frozenset(["locals", "vars", "super", "eval", "exec", "breakpoint"])
+_PRIES = frozenset(["f_locals", "__self__", "__closure__", "__defaults__", "__wrapped__", "getclosurevars", "keywords"])
+_HAS_DOCSTRING = 0x4000000
+_OPS = dis.opname
+_OF_A_CONSTANT, _OF_A_VARIABLE = frozenset(dis.hasconst), frozenset(dis.haslocal + dis.hasfree)
+_FUSED = {
+    opcode: (op.partition("_")[0] + "_FAST", "STORE_FAST" if op.endswith("STORE_FAST") else "LOAD_FAST")
+    for op, opcode in dis.opmap.items()
+    if op.count("FAST") == 2
+}
+# Some instructions keep flags in the low bits of a name's number.
+_SHIFTS = {"LOAD_GLOBAL": 1, "LOAD_SUPER_ATTR": 2, "LOAD_ATTR": int(sys.version_info >= (3, 12))}
+_SHIFTS["IMPORT_NAME"] = 2 * (sys.version_info >= (3, 15))
+_NAME_SHIFTS = {opcode: _SHIFTS.get(_OPS[opcode], 0) for opcode in dis.hasname}
+_SUBSCRIPT = 26 if sys.version_info >= (3, 14) else None  # The argument of BINARY_OP that stands for it.
+
+# One step in reaching into an object: how, and the attribute or the key. A chain of them starts at a variable.
+ITEM, STORE = "[]", ".="
+Chain = tuple[tuple[str, Any], ...]
 
 
 class Import(NamedTuple):
@@ -31,31 +54,65 @@ class Use(NamedTuple):
     is_free: bool = False
     only_membership: bool = False
     only_imported: bool = False
+    chain: Chain = ()  # It begins with the attributes, and may go on through keys.
 
 
 class Reach(NamedTuple):
     uses: tuple[Use, ...]
     whole_namespace: bool
-    iterates_a_new_set: bool
 
 
 class _Step(NamedTuple):
     op: str
     value: Any
-    start: Any
 
 
-def _steps(code: CodeType) -> list[_Step]:
-    steps = []
-    for instruction in dis.get_instructions(code):
-        op, value, where = instruction.opname, instruction.argval, instruction.positions
-        start = (where.lineno, where.col_offset) if where else None
-        if op.count("FAST") == 2:  # Python 3.13 fuses pairs of loads and stores.
-            steps += [_Step(op.partition("_")[0] + "_FAST", value[0], start)]
-            steps += [_Step("STORE_FAST" if op.endswith("STORE_FAST") else "LOAD_FAST", value[1], start)]
-        elif op not in ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"):
-            steps.append(_Step(op, value, start))
+def by_identity(analyse: Any) -> Any:
+    """Cache on the very object: code objects that hold `1` and `1.0` in a nested set compare equal."""
+    cached = functools.lru_cache(maxsize=8192)(lambda code, _: analyse(code))
+    return functools.wraps(analyse)(lambda code: cached(code, id(code)))
+
+
+def _decode(code: CodeType) -> list[_Step]:
+    """Many times quicker than `dis`, which would be most of the cost of a key."""
+    steps, extension, units = [], 0, code.co_code
+    for opcode, low in zip(units[::2], units[1::2], strict=True):
+        if not opcode:  # An inline cache.
+            continue
+        op, argument, extension = _OPS[opcode], extension | low, 0
+        if opcode in _NAME_SHIFTS:
+            steps.append(_Step(op, code.co_names[argument >> _NAME_SHIFTS[opcode]]))
+            if _NAME_SHIFTS[opcode] > 1:
+                steps.append(_Step("FLAGS", argument & 3))
+        elif opcode in _OF_A_CONSTANT:
+            steps.append(_Step(op, code.co_consts[argument]))
+        elif opcode in _FUSED:  # Python 3.13 fuses pairs of loads and stores.
+            names = map(cast(Any, code)._varname_from_oparg, (argument >> 4, argument & 15))
+            steps += map(_Step, _FUSED[opcode], names)
+        elif opcode in _OF_A_VARIABLE:
+            steps.append(_Step(op, cast(Any, code)._varname_from_oparg(argument)))
+        elif op == "EXTENDED_ARG":
+            extension = argument << 8
+        elif op == "BINARY_OP" and argument == _SUBSCRIPT:
+            steps.append(_Step("BINARY_SUBSCR", 0))
+        else:
+            steps.append(_Step(op, argument))
     return steps
+
+
+_decoded = by_identity(_decode)
+
+
+def reach_of_body(code: CodeType) -> list[Use]:
+    """The globals and imports that a code object names, without looking into the code nested in it."""
+    steps = [step for step in _decode(code) if step.op not in _IDLE]
+    uses = [Use(name, _chain(steps, at + 1)[0]) for at, (op, name) in enumerate(steps) if op in _GLOBAL]
+    return uses + [use for use, _ in _imports(steps)]
+
+
+def _steps(code: CodeType, every: bool = False) -> list[_Step]:
+    steps: list[_Step] = _decoded(code)
+    return steps if every else [step for step in steps if step.op not in _IDLE]
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -65,13 +122,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-def _by_identity(analyse: Any) -> Any:
-    """Cache on the very object: code objects that hold `1` and `1.0` in a nested set compare equal."""
-    cached = functools.lru_cache(maxsize=8192)(lambda code, _: analyse(code))
-    return functools.wraps(analyse)(lambda code: cached(code, id(code)))
-
-
-@_by_identity
+@by_identity
 def code_digest(code: CodeType) -> str:
     """Everything but the file, the lines and the columns."""
     shape = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
@@ -86,7 +137,7 @@ def code_digest(code: CodeType) -> str:
 def _class_body(code: CodeType) -> Iterator[tuple[str, str]]:
     """From Python 3.13 on it stores its line number, and on 3.13.0 a tuple whose order follows the hash seed."""
     for step, after in itertools.pairwise(_steps(code)):
-        if (after.op, after.value) not in [("STORE_NAME", "__firstlineno__"), ("STORE_NAME", "__static_attributes__")]:
+        if after.op != "STORE_NAME" or after.value not in _CLASS_NOTES:
             yield step.op, _spell(step.value, after.op == "GET_ITER")
 
 
@@ -96,16 +147,16 @@ def _iterated_sets(code: CodeType) -> set[int]:
     return {id(step.value) for step, after in pairs if isinstance(step.value, frozenset) and after.op == "GET_ITER"}
 
 
-def _spell(constant: Any, in_order: bool) -> str:
+def _spell(constant: Any, in_order: bool, of_code: Any = code_digest) -> str:
     if isinstance(constant, CodeType):
-        return str(code_digest(constant))
+        return str(of_code(constant))
     if isinstance(constant, tuple | frozenset):
-        items = [_spell(item, in_order) for item in constant]
+        items = [_spell(item, in_order, of_code) for item in constant]
         return f"tuple{items}" if isinstance(constant, tuple) else f"set{items if in_order else sorted(items)}"
     return hex(constant) if type(constant) is int else repr(constant)
 
 
-@_by_identity
+@by_identity
 def reach(code: CodeType) -> Reach:
     """What this code, and any code nested in it, may read or write outside its own frame."""
     bodies = [_steps(body) for body in nested(code)]
@@ -116,7 +167,7 @@ def reach(code: CodeType) -> Reach:
             uses.append(use._replace(only_imported=store.op != "STORE_GLOBAL"))
             aliases[store.value].append(use)
     for steps in bodies:
-        for at, (op, name, _) in enumerate(steps):
+        for at, (op, name) in enumerate(steps):
             is_global, is_local = op in _GLOBAL, op.startswith(_LOCAL)
             if not (is_global or (is_local and (name in aliases or name in code.co_freevars))):
                 continue
@@ -124,12 +175,16 @@ def reach(code: CodeType) -> Reach:
                 continue
             attributes, membership = _chain(steps, at + 1) if op.startswith("LOAD") else ((), False)
             if is_global or name in code.co_freevars:
-                uses.append(Use(name, attributes, not is_global, membership))
+                chain = _fields(steps, at + 1) if op.startswith("LOAD") else ()
+                uses.append(Use(name, attributes, not is_global, membership, chain=chain))
             for alias in aliases.get(name, ()) if is_local else ():
-                uses.append(alias._replace(attributes=alias.attributes + attributes, only_membership=membership))
+                chain = (*((".", name) for name in alias.attributes), *_fields(steps, at + 1))
+                uses.append(
+                    alias._replace(attributes=alias.attributes + attributes, only_membership=membership, chain=chain)
+                )
     opened = any(isinstance(use.root, str) and use.root in _OPENS_NAMESPACE for use in uses)
     opened |= any(name in body.co_names for body in nested(code) for name in ("f_globals", "__globals__"))
-    return Reach(tuple(dict.fromkeys(uses)), opened, any(map(_iterates_a_new_set, bodies)))
+    return Reach(tuple(dict.fromkeys(uses)), opened)
 
 
 def _chain(steps: Sequence[_Step], at: int) -> tuple[tuple[str, ...], bool]:
@@ -158,14 +213,66 @@ def _imports(steps: Sequence[_Step]) -> Iterator[tuple[Use, _Step]]:
                     break
 
 
-def _iterates_a_new_set(steps: Sequence[_Step]) -> bool:
-    """Spots `for x in set(...)`, `for x in {...}` and `list(set(...))`, whose order follows the hash seed."""
-    calls = {step.start for step in steps if step.op == "LOAD_GLOBAL" and step.value in ("set", "frozenset")}
-    setting_up = ("LOAD_FAST_AND_CLEAR", "SWAP", "BUILD_LIST", "BUILD_MAP")  # A comprehension, on Python 3.15.
-    for step, after in itertools.pairwise(step for step in steps if step.op not in setting_up):
-        makes_set = step.op in ("BUILD_SET", "SET_UPDATE") or (step.op == "CALL" and step.start in calls)
-        if makes_set and after.op == "GET_ITER":
-            return True
-        if step.op == after.op == "LOAD_GLOBAL" and step.value in _KEEPS_ORDER and after.start in calls:
-            return True
-    return False
+def _fields(steps: Sequence[_Step], at: int) -> Chain:
+    """The attributes and constant keys that are taken, one from the other, of what the last instruction loaded."""
+    chain: list[tuple[str, Any]] = []
+    while True:
+        first, second, third, fourth = [*steps[at : at + 4], *[_Step("", None)] * 3][:4]
+        is_key = first.op in _CONSTANT and type(first.value) in (str, int)
+        if first.op in ("LOAD_ATTR", "LOAD_METHOD"):
+            calls = (third, 1) if third.op == "CALL" else (fourth, 2) if third.op.startswith(_SIMPLE_LOADS) else None
+            if first.value == "get" and second.op in _CONSTANT and calls and calls[0] == ("CALL", calls[1]):
+                return (*chain, (ITEM, second.value))
+            chain.append((".", first.value))
+        elif is_key and second.op == "BINARY_SUBSCR":
+            chain.append((ITEM, first.value))
+            at += 1
+        elif is_key and (second.op == "STORE_SUBSCR" or (second == third == ("COPY", 2))):
+            return (*chain, (ITEM, first.value))
+        elif first.op in ("STORE_ATTR", "DELETE_ATTR"):
+            return (*chain, (STORE, first.value))
+        elif first == ("COPY", 1) and second.op == "LOAD_ATTR":  # As in `self.count += 1`.
+            return (*chain, (STORE, second.value))
+        else:
+            return tuple(chain)
+        at += 1
+
+
+@by_identity
+def _chains_by_variable(code: CodeType) -> dict[str, set[Chain]]:
+    found: defaultdict[str, set[Chain]] = defaultdict(set)
+    for body in nested(code):
+        steps = _steps(body)
+        for at, (op, name) in enumerate(steps):
+            # Loading a cell itself only makes a closure, whose code is looked at in its turn.
+            is_a_cell = op.startswith("LOAD_FAST") and (name in body.co_cellvars or name in body.co_freevars)
+            if op.startswith(_LOCAL) and not is_a_cell:
+                found[name].add(_fields(steps, at + 1))
+    return found
+
+
+def chains_of(code: CodeType, variable: str) -> frozenset[Chain]:
+    """All that this code, and any nested in it, does with a parameter or a free variable."""
+    if any(not _SEES_VARIABLES.isdisjoint(body.co_names) for body in nested(code)):
+        return frozenset([()])
+    return frozenset(_chains_by_variable(code).get(variable, ()))
+
+
+def pries(code: CodeType) -> bool:
+    return any(not _PRIES.isdisjoint((*body.co_names, *_strings(body))) for body in nested(code))
+
+
+def _strings(code: CodeType) -> list[str]:
+    return [constant for constant in code.co_consts if type(constant) is str]
+
+
+@by_identity
+def bare_digest(code: CodeType) -> str:
+    """As `code_digest`, and without docstrings. It goes by instructions, since a docstring moves other constants."""
+    shape = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags & ~_HAS_DOCSTRING
+    names = code.co_qualname, code.co_varnames, code.co_freevars, code.co_cellvars
+    steps, spelled = _steps(code, every=True), []
+    for (op, value), after in itertools.pairwise([*steps, _Step("", None)]):
+        if after.op != "STORE_NAME" or after.value not in (*_CLASS_NOTES, "__doc__") or op not in _CONSTANT:
+            spelled.append((op, _spell(value, False, bare_digest)))
+    return digest(repr((shape, names, code.co_exceptiontable, spelled)))

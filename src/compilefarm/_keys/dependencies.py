@@ -4,14 +4,13 @@ A set of dependencies maps `kind:name` to a digest of what was found. Values are
 """
 
 import functools
-import gc
 import hashlib
-import importlib.machinery
+import logging
 import os
 import random
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -19,8 +18,8 @@ import numpy as np
 
 from .._digest import Hasher, digest
 from .._reasons import Fallback
-from . import annotations, packages
-from .fingerprint import fingerprint
+from . import annotations, installed, packages, recipes
+from .fingerprint import Fingerprint, fingerprint
 from .graph import Graph
 
 Dependencies = dict[str, str]
@@ -32,6 +31,11 @@ _LABELS = {
     "exists": "the existence of {}",
     "stat": "the size or time of {}",
     "folder": "the listing of {}",
+    "entries": "the listing of {}",
+    "link": "the target of {}",
+    "level": "the level of the logger {}",
+    "aside": "{}",
+    "state": "`{}`",
     "cwd": "the working folder",
     "argv": "the command line",
     "module": "the module {}",
@@ -39,6 +43,13 @@ _LABELS = {
     "memo": "a value in the lru_cache or annotations of {}",
 }
 UNREADABLE = "unreadable"
+_STOCK_LOADERS = (
+    "_frozen_importlib",
+    "_frozen_importlib_external",
+    "importlib._bootstrap_external",
+    "builtins",
+    "zipimport",
+)
 
 
 def _file(path: str) -> str:
@@ -52,29 +63,32 @@ def _exists(path: str) -> str:
     return f"{stat.S_IFMT(os.lstat(path).st_mode)} {stat.S_IFMT(os.stat(path).st_mode)}"
 
 
-def _module(name: str) -> str:
+def _entries(path: str) -> Any:
+    with os.scandir(path) as entries:
+        return [(entry.name, entry.is_dir(), entry.is_file(), entry.is_symlink()) for entry in entries]
+
+
+def _module(name: str) -> Any:
     """What importing a module would give. One of the user's counts only until it is imported and has live state."""
-    if packages.is_installed(name):
-        return packages.identity(name.partition(".")[0])
-    if sys.modules.get(name) is not None:
-        return "imported"
-    spec = _find(name)
+    is_installed, is_imported = packages.is_installed(name), sys.modules.get(name) is not None
+    spec = None if is_imported else packages.find_spec(name)
+    # An import hook may make a module up, or rewrite it.
+    loader = type(spec.loader).__name__ if spec and type(spec.loader).__module__ not in _STOCK_LOADERS else ""
+    if is_installed:
+        return packages.identity(packages.root(name)), loader
     if spec is None:
-        return "absent"
-    return _file(spec.origin) if spec.has_location and spec.origin else "a folder"
+        return "imported" if is_imported else "absent"
+    read = getattr(spec.loader, "get_data", None)
+    return loader, digest(read(spec.origin)) if read and spec.has_location else None
 
 
-def _find(name: str) -> importlib.machinery.ModuleSpec | None:
-    """Find a module without importing the packages above it."""
-    parent, _, last = name.rpartition(".")
-    folders = None
-    if parent:
-        package = _find(parent) if parent not in sys.modules else None
-        folders = package.submodule_search_locations if package else getattr(sys.modules.get(parent), "__path__", None)
-        if not folders:
-            return None
-        return importlib.machinery.PathFinder.find_spec(last, list(folders))
-    return next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
+def _level(name: str) -> tuple[int, bool, int]:
+    """It makes no logger, since that would show."""
+    loggers = logging.root.manager.loggerDict
+    while name and not isinstance(loggers.get(name), logging.Logger):
+        name = name.rpartition(".")[0]
+    logger: Any = loggers[name] if name else logging.root
+    return logger.getEffectiveLevel(), logger.disabled, logging.root.manager.disable
 
 
 # Functions whose answer is another on another machine, by name.
@@ -89,8 +103,13 @@ _OBSERVERS: dict[str, Callable[[str], Any]] = {
     "environment": lambda _: sorted(os.environ.items()),
     "file": _file,
     "exists": _exists,
-    "stat": lambda path: (os.stat(path).st_size, os.stat(path).st_mtime_ns),
+    "stat": lambda path: [
+        (found.st_mode, found.st_size, found.st_mtime_ns) for found in (os.stat(path), os.lstat(path))
+    ],
     "folder": os.listdir,
+    "entries": _entries,
+    "link": os.readlink,
+    "level": _level,
     "cwd": lambda _: os.getcwd(),
     "argv": lambda _: list.copy(sys.argv),
     "module": _module,
@@ -111,27 +130,19 @@ def hold(dependencies: Dependencies) -> bool:
     return all(observe(dependency) == recorded for dependency, recorded in dependencies.items())
 
 
-def memos(objects: list[Any]) -> Dependencies:
+def memos(objects: list[Any], only: int | None = None) -> Dependencies:
     """What the `lru_cache`s among a job's objects hold, and the annotations that its functions have computed.
 
     A worker's start empty. If it computes a value that the parent holds differently, its answer is not the parent's.
     """
     found = {}
-    for index, function in enumerate(objects):
+    for index, function in enumerate(objects) if only is None else [(only, objects[only])]:
         if type(function) is functools._lru_cache_wrapper:
-            for arguments, result in _held_by(function):
+            for arguments, result in recipes.held_by(function):
                 found[f"memo:{index} {_digest_of(arguments)} {function.__name__}"] = _digest_of(result)
         elif type(function) is FunctionType and (computed := annotations.already_computed(function)):
             found[f"memo:{index} annotations {function.__name__}"] = _digest_of(computed)
     return found
-
-
-def _held_by(function: Any) -> list[tuple[Any, Any]]:
-    size, referents = function.cache_info().currsize, gc.get_referents(function)
-    if function.cache_parameters()["maxsize"] is None:
-        return next(list(held.items()) for held in referents if type(held) is dict and held is not vars(function))
-    links = referents[1 : 1 + 3 * size]  # After its own type come a key, a result and a type for each entry.
-    return list(zip(links[::3], links[1::3], strict=True))
 
 
 def _digest_of(value: Any) -> str:
@@ -150,30 +161,56 @@ def random_states() -> dict[str, Any]:
 
 
 class Checker:
-    """Checks sets of dependencies against this process, looking at each file or variable once."""
+    """Checks evidence against this process, looking at each file or variable once."""
 
     def __init__(self) -> None:
         self._observe = functools.cache(observe)
-        self._environment, self._argv, self._folder = dict(os.environ), list(sys.argv), observe("cwd:")
+        self._environment, self._argv, self._folder = _variables(), list(sys.argv), observe("cwd:")
 
-    def broken(self, dependencies: Dependencies, objects: list[Any]) -> str | None:
+    @functools.cached_property
+    def _comparer(self) -> installed.Comparer:
+        return installed.comparer()
+
+    def freeze(self, modules: Iterable[str]) -> None:
+        """From now on, judge the state of these modules' packages as it is at this moment."""
+        self._comparer = installed.frozen_comparer(packages.with_requirements(modules))
+
+    def state(self, pages: Sequence[str], read: Callable[[str], bytes | None], fingerprint: Fingerprint) -> Any:
+        """How installed state here differs from these pages, if it does. Raises `LookupError` if one is lost."""
+        return self._comparer.difference(pages, read, fingerprint.objects)
+
+    def find(self, dependency: str, fingerprint: Fingerprint) -> str:
+        kind, _, name = dependency.partition(":")
+        if kind == "memo":
+            return memos(fingerprint.objects, int(name.partition(" ")[0])).get(dependency, "")
+        if kind == "aside":
+            return fingerprint.asides.get(name, "")
+        if kind == "state":
+            return self._comparer.digest_of(dependency)
+        return self._observe(dependency) if kind in _OBSERVERS and not self._has_moved(kind, name) else UNREADABLE
+
+    def broken(self, dependencies: Dependencies, fingerprint: Fingerprint) -> str | None:
         """The first dependency that no longer holds, in words."""
-        held = memos(objects) if any(name.startswith("memo:") for name in dependencies) else {}
         for dependency, recorded in dependencies.items():
             kind, _, name = dependency.partition(":")
-            if kind == "memo":
-                if held.get(dependency, recorded) != recorded:
-                    return _LABELS[kind].format(name.rpartition(" ")[2])
-            elif kind not in _OBSERVERS or self._has_moved(kind, name) or self._observe(dependency) != recorded:
-                return _LABELS.get(kind, dependency).format(name)
+            found = self.find(dependency, fingerprint)
+            if found != recorded and (found or kind != "memo"):
+                return _LABELS.get(kind, dependency).format(name.rpartition(" ")[2] if kind == "memo" else name)
         return None
 
     def _has_moved(self, kind: str, name: str) -> bool:
         """Whether what a dependency is relative to has changed since the jobs were requested."""
         if kind == "variable":
-            return self._environment.get(name) != os.environ.get(name)
+            key = os.environ.encodekey(name)
+            return self._environment.get(key) != _variables(copy=False).get(key)
         if kind == "environment":
-            return self._environment != dict(os.environ)
+            return self._environment != _variables()
         if kind == "argv":
             return self._argv != sys.argv
         return self._folder != observe("cwd:")
+
+
+def _variables(copy: bool = True) -> dict[Any, Any]:
+    """As the system has them, since decoding them all would take longer than a hit."""
+    variables: Any = getattr(os.environ, "_data", os.environ)
+    return dict(variables) if copy else variables

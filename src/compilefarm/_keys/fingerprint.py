@@ -1,6 +1,6 @@
 """The walk: one pass over everything that a job reaches, giving labelled digests and a number to each object."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -8,8 +8,8 @@ from typing import Any
 from .._digest import Hasher, digest, digest_parts
 from .._errors import summary
 from .._reasons import Code, Fallback
-from . import recipes
-from .graph import Graph, Node
+from . import packages, recipes
+from .graph import Graph, Node, Prying
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Fingerprint:
     # Equal fingerprints list corresponding objects at equal places, in whatever process they were taken.
     objects: list[Any]
     modules: frozenset[str]
+    asides: dict[str, str]  # By topic, a digest of what counts only if tracing asks for it.
+    narrowed: list[Any]  # The objects of which only some fields count.
+    whole: set[int]  # The ids of the objects that it met whole.
+    stand_ins: list[Any]  # Objects such as a `Function`, which count as what they hold.
 
 
 class _Part:
@@ -33,10 +37,14 @@ def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
     # An object met again is hashed as its place within its part, so a change in one part leaves the others alone.
     places: dict[int, bytes] = {}
     names: Counter[str] = Counter()
-    objects, modules = [], set()
+    objects, modules, narrowed, met, stand_ins = [], set(), [], set(), []
+    asides: defaultdict[str, list[str]] = defaultdict(list)
     while pending:
         value, part = pending.pop()
         node = _node(graph, value, part)
+        met.add(id(value))
+        if node.value is not value:
+            stand_ins.append(value)
         if node.tracked and (place := places.get(id(node))):
             part.hasher.update(place)
             continue
@@ -48,24 +56,29 @@ def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
         if node.tracked:
             part.count += 1
             places[id(node)] = f"^{part.name}:{part.count};".encode()
-            objects.append(value)
+            objects.append(node.numbered if node.value is value else value)
+        if node.narrowed:
+            narrowed.append(node.narrowed)
+        for topic, text in node.asides:
+            asides[topic].append(text)
         if node.package:
             modules.add(node.package)
         part.hasher.update(node.head)
         if node.children:
             pending += zip(reversed(node.children), repeat(part))
-    installed = {f"the package {top}": graph.identity(top) for top in sorted({m.partition(".")[0] for m in modules})}
+    installed = {f"the package {top}": graph.identity(top) for top in sorted(set(map(packages.root, modules)))}
     labelled: dict[str, str] = {}
     for part in parts:
         labelled[part.label] = digest(labelled.get(part.label, "") + part.hasher.hexdigest())
     whole = digest_parts({part.name: part.hasher.hexdigest() for part in parts} | installed)
-    return Fingerprint(whole, labelled | installed, objects, frozenset(modules))
+    digests = {topic: digest("\0".join(texts)) for topic, texts in asides.items()}
+    return Fingerprint(whole, labelled | installed, objects, frozenset(modules), digests, narrowed, met, stand_ins)
 
 
 def _node(graph: Graph, value: Any, part: _Part) -> Node:
     try:
         return graph.node(value)
-    except Fallback:
+    except (Fallback, Prying):
         raise
     except Exception as error:
         kind = recipes.type_name(value if isinstance(value, type) else type(value))

@@ -17,8 +17,9 @@ from .._jax import objects, pytrees
 from .._jax.signature import Leaf
 from . import annotations, libraries, makers, packages, recipes
 from .bindings import ABSENT, Binding, Bindings
-from .bytecode import code_digest, nested, reach
+from .bytecode import code_digest, nested
 
+DOCS, ORDER = "docstrings", "the order of attributes"
 _INLINE_LENGTH, _INLINE_DEPTH = 8, 3
 _ATOMS: dict[type, Callable[[Any], bytes]] = {
     type(None): lambda _: b"N",
@@ -44,13 +45,31 @@ _WITHOUT_IDENTITY = (
 )
 
 
+class Prying(Exception):
+    """The user's code looks into frames, closures or methods, through which any object can escape."""
+
+
 class Node:
     """An object's own content, hashed, and the objects that it holds."""
 
-    __slots__ = ("children", "content", "head", "label", "name", "package", "tracked", "value")
+    __slots__ = (
+        "asides",
+        "children",
+        "content",
+        "head",
+        "label",
+        "name",
+        "narrowed",
+        "numbered",
+        "package",
+        "tracked",
+        "value",
+    )
 
     def __init__(self, value: Any) -> None:
-        self.value = value
+        self.value = self.numbered = value
+        self.narrowed: Any = None
+        self.asides: list[tuple[str, str]] = []  # By topic, what counts only if tracing asks for it.
         self.children: list[Any] = []
         self.tracked = True  # Whether it matters that two references are to the same object.
         self.package: str | None = None
@@ -110,6 +129,7 @@ class Graph:
         self.bindings = bindings or Bindings()
         self._nodes: dict[int, Node] = {}
         self.identity = functools.cache(packages.identity)
+        self.installed: list[Any] = []  # The installed functions, classes and escaped modules that it has met.
         self._cells: dict[int, tuple[str, bool]] = {}
 
     def node(self, value: Any) -> Node:
@@ -137,7 +157,7 @@ class Graph:
         elif kind is functools.partial:
             node.add("partial", value.func, value.args)
             node.add_items(value.keywords.items())
-            node.add_items(vars(value).items())
+            self._attributes(node, vars(value).items())
         elif kind is Binding:
             self._binding(node, value)
         elif kind is Leaf and value.sharding is None and isinstance(value.dtype, np.dtype):
@@ -172,10 +192,7 @@ class Graph:
         node.add_items(value.items())
 
     def _binding(self, node: Node, binding: Binding) -> None:
-        node.name, node.label = (
-            binding.name,
-            f"`{binding.home}.{binding.name}`" if binding.home else f"`{binding.name}`",
-        )
+        node.name, node.label = binding.name, binding.label
         if binding.value is ABSENT:
             node.add("absent")
             if not binding.home and packages.is_installed(binding.name):
@@ -210,10 +227,12 @@ class Graph:
     def _module(self, node: Node, module: types.ModuleType) -> None:
         namespace = packages.namespace(module)
         node.package = packages.installed_home(namespace)
+        self.installed += [module] * bool(node.package)
         node.add("module", node.package, *(() if node.package else self.bindings.of_namespace(namespace)))
 
     def _installed(self, node: Node, value: Any, name: packages.Name) -> None:
         node.package, node.tracked = name[0], False
+        self.installed.append(value)
         node.add("installed", *name, len(packages.layers(value)))
         if isinstance(value, type) and name[0].startswith("compilefarm._"):
             node.add(False)
@@ -240,9 +259,12 @@ class Graph:
         if "__dataclass_fields__" in namespace:  # Its generated docstring can hold an address.
             namespace.pop("__doc__", None)
         node.add("class", cls.__name__, type(cls), cls.__bases__, pytrees.registration(cls))
-        node.add_items(
-            (name, _unordered(value) if name.startswith("__") else value)
-            for name, value in sorted(namespace.items(), key=operator.itemgetter(0))
+        self._attributes(
+            node,
+            (
+                (name, _unordered(value) if name.startswith("__") else value)
+                for name, value in sorted(namespace.items(), key=operator.itemgetter(0))
+            ),
         )
         if isinstance(cls, abc.ABCMeta):
             node.add(_Unordered(recipes.virtual_subclasses(cls)))
@@ -250,25 +272,46 @@ class Graph:
     def _function(self, node: Node, function: types.FunctionType) -> None:
         code, home = function.__code__, packages.installed_home(function.__globals__)
         node.package = home
-        node.add("function", home, code_digest(code), function.__name__, function.__qualname__)
+        node.add("function", home)
+        self._code(node, code) if home is None else node.add(code_digest(code))
+        node.add(function.__name__, function.__qualname__)
         closure = annotations.closure(function)
         for name, cell in zip(code.co_freevars, closure or (), strict=True):
             label = "" if home else f"`{name}` in the closure of `{function.__qualname__}`"
             self._cells.setdefault(id(cell), (label, home is not None and home.startswith("jax.")))
-        node.add(function.__defaults__, closure)
+        if closure and home is None:
+            closure = tuple(map(functools.partial(self._free_variable, function), code.co_freevars, closure))
+        node.add(function.__defaults__ if home else self._defaults(function), closure)
         node.add_items((function.__kwdefaults__ or {}).items())
-        node.add_items(vars(function).items())
+        self._attributes(node, vars(function).items())
         if home is None:
             node.name, node.label = code.co_qualname, f"the code or defaults of `{code.co_qualname}`"
             notes = annotations.of_function(function)
             node.add_items(notes.get("__annotations__", notes).items())
             # A pickle may keep the receiver's classes, whose annotations then share no variable with its functions.
             bindings = Bindings() if code.co_name == "__annotate__" else self.bindings
-            node.add(function.__doc__, *bindings.of_function(function))
+            self._docstring(node, function.__doc__)
+            node.add(*bindings.of_function(function))
             if any("__subclasses__" in body.co_names for body in nested(code)):
                 raise TypeError("it looks for subclasses, which may be defined anywhere")
-            if reach(code).iterates_a_new_set:
-                node.add(_HASH_SEED)
+
+    def _code(self, node: Node, code: types.CodeType) -> None:
+        node.add(code_digest(code))
+
+    def _docstring(self, node: Node, text: Any) -> None:
+        node.add(text)
+
+    def _defaults(self, function: types.FunctionType) -> Any:
+        return function.__defaults__
+
+    def _free_variable(self, function: types.FunctionType, name: str, cell: types.CellType) -> Any:
+        return cell
+
+    def _attributes(self, node: Node, items: Iterable[tuple[Any, Any]]) -> None:
+        node.add_items(items)
+
+    def _recipe(self, node: Node, value: Any) -> recipes.Recipe:
+        return recipes.recipe(value)
 
     def _instance(self, node: Node, value: Any) -> None:
         if recipe := recipes.ambient(value):
@@ -280,7 +323,7 @@ class Graph:
             node.add("singleton", *name)
             if objects.is_primitive(value):
                 return
-        maker, arguments, *rest = recipes.recipe(value)
+        maker, arguments, *rest = self._recipe(node, value)
         state, items, pairs, setter = [*rest, None, None, None, None][:4]
         if maker is makers.logger:  # Its name is usually a module's.
             arguments = arguments[:2]
@@ -300,6 +343,3 @@ def _without_set_order(value: Any) -> Any:
     if type(value) is dict:
         return {key: _without_set_order(item) for key, item in value.items()}
     return tuple(map(_without_set_order, value)) if type(value) is tuple else _unordered(value)
-
-
-_HASH_SEED = Binding(None, "", "the order of a set (PYTHONHASHSEED)", hash("compilefarm"))

@@ -7,7 +7,8 @@ import logging
 import sys
 import threading
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 from .. import _process
@@ -38,6 +39,18 @@ def fill(instance: Any, state: tuple[Any, ...]) -> None:
             (base.extend if base is list else base.update)(instance, contents)
 
 
+def set_state(instance: Any, states: tuple[Any, Any, dict[str, Any]]) -> None:
+    """Do as unpickling would, and then put back the attributes that it leaves out."""
+    state, setter, attributes = states
+    if state is not None and (setter := setter or getattr(type(instance), "__setstate__", None)):
+        setter(instance, state)
+    elif state is not None:
+        for part in state if type(state) is tuple else [state]:
+            attributes = (part or {}) | attributes
+    for name, value in attributes.items():
+        object.__setattr__(instance, name, value)
+
+
 def _slot(cls: type, name: str) -> Any:
     return next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
 
@@ -52,6 +65,22 @@ class _InOrder:
         return iter(dict.fromkeys([*(item for item in self.order if item in self), *present]))
 
 
+def _noting(name: str) -> Any:
+    def operation(self: Any, *others: Any) -> Any:
+        made = getattr(super(_InOrder, self), name)(*others)
+        for listener in on_new_set if made is not NotImplemented and len(made) > 1 else ():
+            listener(sys._getframe(1))
+        return made
+
+    return operation
+
+
+# In a worker, these are told the frame in which such a set gives rise to another, whose order is the worker's own.
+on_new_set: list[Callable[[FrameType], None]] = []
+for _name in "__and__ __or__ __sub__ __xor__ __rand__ __ror__ __rsub__ __rxor__ copy".split():  # noqa: SIM905
+    setattr(_InOrder, _name, _noting(_name))
+
+
 class OrderedSet(_InOrder, set[Any]):
     pass
 
@@ -63,7 +92,8 @@ class OrderedFrozenSet(_InOrder, frozenset[Any]):
 def ordered_set(frozen: bool, items: Iterable[Any]) -> Any:
     order = list(items)
     usual = frozenset(order) if frozen else set(order)
-    if list(map(id, usual)) == list(map(id, order)):
+    is_watched = on_new_set and not all(type(item) in (int, float, bool) for item in order)
+    if not is_watched and list(map(id, usual)) == list(map(id, order)):
         return usual
     ordered = OrderedFrozenSet(order) if frozen else OrderedSet(order)
     ordered.order = order

@@ -1,19 +1,20 @@
 """Tells installed code from the user's, and names installed code by what was installed."""
 
 import functools
-import importlib.util
+import importlib
 import operator
 import os
-import re
 import sys
+from collections.abc import Iterable
+from importlib.machinery import ModuleSpec, PathFinder
 from itertools import repeat
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .._digest import digest
 from .._format import PRESENT_NAMES, STORED_NAMES
 from .._format import Name as Name
-from .._reasons import Code, Fallback
+from .._reasons import Fallback
+from . import distributions
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SITE_FOLDERS = ("site-packages", "dist-packages")
@@ -35,158 +36,150 @@ def namespace(module: ModuleType) -> dict[str, Any]:
     return found
 
 
-def locate(top: str) -> str | None:
-    """A top-level module's file or folder, imported or not. Empty if it has none; None if there is no such module."""
-    module = sys.modules.get(top)
+def find_spec(name: str) -> ModuleSpec | None:
+    """Find a module as an import would, with this process's hooks, but without importing the packages above it."""
+    parent, folders = name.rpartition(".")[0], None
+    if parent:
+        folders = _folders(parent)
+        if not folders:
+            return None
+    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+    try:
+        return next(filter(None, (finder.find_spec(name, folders) for finder in finders)), None)
+    except KeyError:  # For a namespace package, Python asks for the parent module. Under its last name it does not.
+        return PathFinder.find_spec(name.rpartition(".")[2], folders)
+    except (ImportError, ValueError):
+        return None
+
+
+def _file_and_folders(name: str) -> tuple[Any, list[str]] | None:
+    module = sys.modules.get(name)
     if isinstance(module, ModuleType):
         file, folders = namespace(module).get("__file__"), namespace(module).get("__path__")
-    else:
-        try:
-            spec = importlib.util.find_spec(top)
-        except (ImportError, ValueError):
-            spec = None
-        if spec is None:
-            return None
+    elif spec := find_spec(name):
         file, folders = spec.origin if spec.has_location else None, spec.submodule_search_locations
-    if isinstance(file, str):
-        return os.path.dirname(file) if os.path.basename(file).startswith("__init__.") else file
-    return str(next(iter(folders or ()), ""))
+    else:
+        return None
+    return file, list(getattr(folders, "_path", folders) or ())
+
+
+def _folders(name: str) -> list[str]:
+    return (_file_and_folders(name) or (None, []))[1]
+
+
+def _places(name: str) -> list[str]:
+    """A module's file or folder, imported or not. A namespace package may have several, and a built-in has ""."""
+    if (found := _file_and_folders(name)) is None:
+        return []
+    file, folders = found
+    if isinstance(file, str) and len(folders) < 2:
+        return [os.path.dirname(file) if os.path.basename(file).startswith("__init__.") else file]
+    return folders or [""]
+
+
+def root(module: str) -> str:
+    """The outermost package above a module that is not a namespace, whose parts may come from anywhere."""
+    name, *rest = module.split(".")
+    while rest and not _is_known(name) and (found := _file_and_folders(name)) and found[1]:
+        if found[0] and len(found[1]) == 1:
+            break
+        name += f".{rest.pop(0)}"
+    return name
+
+
+def _is_known(name: str) -> bool:
+    imported = sys.modules.get(name)
+    return imported is not None and _installed_modules.get(name) is imported
 
 
 def is_installed(module: str) -> bool:
     """Whether a module belongs to Python or to a distribution. An editable install counts as the user's code."""
-    top = module.partition(".")[0]
-    imported = sys.modules.get(top)
-    if imported is not None and _installed_modules.get(top) is imported:
+    if _is_known(module.partition(".")[0]):
         return True
-    place = None if not top or top in _MAIN else locate(top)
-    if place is None or _owners(top, place) is None:
+    name = root(module)
+    places = [] if not name or name in _MAIN else _places(name)
+    if not places or any(_owners(name, place) is None for place in places):
         return False
-    _installed_modules[top] = imported
+    if (found := _file_and_folders(name)) and len(places) == 1 and (found[0] or not found[1]):
+        _installed_modules[name] = sys.modules.get(name)
     return True
 
 
-def identity(top: str) -> str:
+def is_installed_file(path: str) -> str | None:
+    """If the identity of an installed package covers this file or folder, that package."""
+    path = os.path.abspath(path)
+    if _is_standard(path):
+        return "sys"
+    for folder in map(os.path.abspath, sys.path):
+        if path.startswith(folder + os.sep) and (infos := distributions.in_folder(folder).values()):
+            entry = path.removeprefix(folder + os.sep)
+            first = entry.partition(os.sep)[0].partition(".")[0]
+            if any(distributions.has_record(info) and distributions.lists(info, entry) for info in infos):
+                return first if first.isidentifier() else None
+    return None
+
+
+def _owners_of(name: str) -> tuple[str, ...]:
+    return next(filter(None, (_owners(name, place) for place in _places(name)[:1])), ())
+
+
+def identity(name: str) -> str:
     """A digest of an installed package and of everything it requires."""
-    place = locate(top) or ""
-    owners = _owners(top, place)
-    if not owners:
-        return _digest_of_files(place) if _is_loose(top, place) else _PYTHON
-    return _digest_of_distributions(owners)
+    if owners := _owners_of(name):
+        return distributions.digest_with_requirements(owners)
+    place = [*_places(name), ""][0]
+    return distributions.digest_of_files(place) if _is_loose(name, place) else _PYTHON
 
 
-def describe(top: str) -> str:
+def describe(name: str) -> str:
     """A package's identity, with its version for people to read."""
-    if not is_installed(top):
+    if not is_installed(name):
         return "not installed"
-    versions = [os.path.basename(info).removesuffix(".dist-info") for info in _owners(top, locate(top) or "") or ()]
+    versions = [distributions.title(info).partition("-")[2] for info in _owners_of(name)]
     try:
-        return " ".join([*(version.partition("-")[2] for version in versions), f"(build {identity(top)[:8]})"])
+        return " ".join([*versions, f"(build {identity(name)[:8]})"])
     except Fallback:
         return "built on an editable install"
 
 
-def requirements(top: str) -> frozenset[str]:
+def requirements(name: str) -> frozenset[str]:
     """The normalised names of the distributions that an installed package comes from or requires."""
-    return _names_in_closure(_owners(top, locate(top) or "") or ())
+    return distributions.names_with_requirements(_owners_of(name))
+
+
+def with_requirements(modules: Iterable[str]) -> frozenset[str]:
+    """The packages of these installed modules, and the names of the distributions that they require."""
+    roots = frozenset(map(root, modules))
+    return roots.union(*map(requirements, roots))
 
 
 @functools.cache
-def _owners(top: str, place: str) -> tuple[str, ...] | None:
-    """The dist-info folders that list this package: none for Python's own or a loose one, and None for user code."""
-    if top == "compilefarm":  # Its part in a key is the format's version, so that an upgrade keeps the cache.
+def _owners(name: str, place: str) -> tuple[str, ...] | None:
+    """The distributions that list this package: none for Python's own or a loose one, and None for user code."""
+    if name == "compilefarm":  # Its part in a key is the format's version, so that an upgrade keeps the cache.
         return ()
     if not place:
-        return () if top in sys.stdlib_module_names else None
-    folder, entry = os.path.split(place)
-    infos = _distributions(folder)
-    likely = infos.get(_normalise(top))
-    if likely and _lists(likely, entry) and os.path.exists(os.path.join(place, "__init__.py")):
+        return () if name in sys.stdlib_module_names else None
+    folder = _site_of(name, place)
+    entry, infos = place.removeprefix(os.path.join(folder, "")), distributions.in_folder(folder)
+    likely = infos.get(distributions.normalise(name))
+    if likely and distributions.lists(likely, entry) and os.path.exists(os.path.join(place, "__init__.py")):
         return (likely,)
-    owners = tuple(info for info in infos.values() if _lists(info, entry))
-    return owners if owners or _is_loose(top, place) or place.startswith(_STANDARD_LIBRARY) else None
+    owners = tuple(info for info in infos.values() if distributions.lists(info, entry))
+    return owners if owners or _is_loose(name, place) or _is_standard(place) else None
 
 
-def _is_loose(top: str, place: str) -> bool:
-    return top != "compilefarm" and os.path.basename(os.path.dirname(place)) in _SITE_FOLDERS
+def _site_of(name: str, place: str) -> str:
+    return functools.reduce(lambda path, _: os.path.dirname(path), name.split("."), place)
 
 
-def _normalise(name: str) -> str:
-    return re.sub(r"[-_.]+", "_", name).lower()
+def _is_loose(name: str, place: str) -> bool:
+    return name != "compilefarm" and os.path.basename(_site_of(name, place)) in _SITE_FOLDERS
 
 
-@functools.cache
-def _distributions(folder: str) -> dict[str, str]:
-    try:
-        names = sorted(name for name in os.listdir(folder or ".") if name.endswith(".dist-info"))
-    except OSError:
-        names = []
-    return {_normalise(name.partition("-")[0]): os.path.join(folder, name) for name in names}
-
-
-def _read(info: str, name: str) -> bytes:
-    try:
-        with open(os.path.join(info, name), "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
-
-
-@functools.cache
-def _entries(info: str) -> frozenset[bytes]:
-    return frozenset(re.findall(rb"\n([^/,\n]+)", b"\n" + _read(info, "RECORD")))
-
-
-def _lists(info: str, entry: str) -> bool:
-    return os.fsencode(entry) in _entries(info)
-
-
-@functools.cache
-def _required_by(info: str) -> list[str]:
-    header = _read(info, "METADATA").partition(b"\n\n")[0].decode(errors="replace")
-    lines = re.findall(r"^Requires-Dist: *([\w.-]+)(.*)", header, re.MULTILINE)
-    names = [_normalise(name) for name, conditions in lines if "extra ==" not in conditions]
-    folders = [_distributions(os.path.abspath(folder)) for folder in (os.path.dirname(info), *sys.path)]
-    found = (next((infos[name] for infos in folders if name in infos), None) for name in names)
-    return [info for info in found if info]
-
-
-def _closure(owners: tuple[str, ...]) -> set[str]:
-    found, waiting = set(owners), list(owners)
-    while waiting:
-        new = set(_required_by(waiting.pop())) - found
-        found |= new
-        waiting += new
-    return found
-
-
-@functools.cache
-def _names_in_closure(owners: tuple[str, ...]) -> frozenset[str]:
-    return frozenset(_normalise(os.path.basename(info).partition("-")[0]) for info in _closure(owners))
-
-
-@functools.cache
-def _digest_of_distributions(owners: tuple[str, ...]) -> str:
-    return digest(" ".join(sorted(map(_digest_of_record, _closure(owners)))))
-
-
-@functools.cache
-def _digest_of_record(info: str) -> str:
-    name = os.path.basename(info).removesuffix(".dist-info")
-    if b'"editable":true' in _read(info, "direct_url.json").replace(b" ", b"") and not name.startswith("compilefarm-"):
-        raise Fallback(Code.EDITABLE, name)
-    # Rows for scripts, bytecode and the installer's own notes differ from one install to the next.
-    rows = _read(info, "RECORD").splitlines()
-    kept = sorted(row for row in rows if not (row.startswith(b"..") or b".pyc," in row or b".dist-info/" in row))
-    return digest(b"\n".join([name.encode(), *kept]))
-
-
-@functools.cache
-def _digest_of_files(place: str) -> str:
-    """For a package that no RECORD lists, as a system's package manager may install them."""
-    paths = [os.path.join(folder, name) for folder, _, names in os.walk(place) for name in names] or [place]
-    stats = [(path.removeprefix(place), os.stat(path)) for path in sorted(paths) if path.endswith((".py", ".so"))]
-    return digest(repr([(path, stat.st_size, stat.st_mtime) for path, stat in stats]))
+def _is_standard(path: str) -> bool:
+    """Outside a virtual environment, site-packages lies within the standard library's folder."""
+    return path.startswith(_STANDARD_LIBRARY) and not path.removeprefix(_STANDARD_LIBRARY).startswith(_SITE_FOLDERS)
 
 
 def module_of(globals_: dict[str, Any]) -> str | None:
@@ -261,10 +254,7 @@ def variable_holding(value: Any, anywhere: bool) -> Name | None:
 
 
 def users_modules() -> frozenset[str]:
-    installed = functools.cache(is_installed)
-    return frozenset(
-        name for name, module in sys.modules.copy().items() if module and not installed(name.partition(".")[0])
-    )
+    return frozenset(name for name, module in sys.modules.copy().items() if module and not is_installed(name))
 
 
 def is_users_file(path: str) -> bool:

@@ -9,6 +9,7 @@ import contextvars
 import copyreg
 import enum
 import functools
+import gc
 import logging
 import os
 import random
@@ -146,6 +147,36 @@ def recipe(value: Any) -> Recipe:
     return tuple(reduced)
 
 
+def whole_recipe(value: Any) -> Recipe:
+    """As `recipe`, with the attributes that an installed class's pickling hooks would leave out or make anew."""
+    found, kind = recipe(value), type(value)
+    package = kind.__module__.partition(".")[0]
+    if found[0] in (makers.blank, packages.lookup) or not is_python_class(kind) or type_name(kind) in _RULES:
+        return found
+    if (
+        libraries.is_core(package)
+        or package in sys.stdlib_module_names
+        or isinstance(value, enum.Enum | logging.Logger)
+    ):
+        return found
+    maker, arguments, state, items, pairs, setter = [*found, None, None, None, None][:6]
+    kept = state if type(state) is dict else {}
+    dropped = {
+        name: held
+        for name, held in (attributes(value) | slots(value)).items()
+        if kept.get(name, kept) is not held and not libraries.is_memo(name) and "hash" not in name and type(held) is not weakref.ref
+    }
+    return (maker, arguments, (state, setter, dropped), items, pairs, makers.set_state) if dropped else found
+
+
+def overrides(kind: type, name: str) -> bool:
+    return any(name in vars(base) for base in kind.__mro__ if is_python_class(base))
+
+
+def class_order(cls: type) -> list[str]:
+    return [name for name in class_namespace(cls) if not name.startswith("__")]
+
+
 def _layout(kind: type) -> tuple[type, bool, bool]:
     """A class's native base, whether we can read that base's state, and whether to trust its pickling hooks."""
     base = next(cls for cls in kind.__mro__ if not is_python_class(cls))
@@ -176,13 +207,31 @@ def _as_it_is(value: Any, base: Any) -> Recipe:
     contents = None
     if base in _CONTAINERS:
         contents = dict(base.items(value)) if issubclass(base, dict) else list(base.__iter__(value))
-    slots = {}
-    for cls in kind.__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if isinstance(slot, types.MemberDescriptorType) and _is_filled(slot, value):
-                slots[name] = slot.__get__(value)
-    state = base, contents, dict(attributes(value, base)), slots
+    state = base, contents, dict(attributes(value, base)), slots(value)
     return makers.blank, (kind, base, *arguments), state, None, None, makers.fill
+
+
+def slots(value: Any) -> dict[str, Any]:
+    return {
+        name: slot.__get__(value)
+        for cls in type(value).__mro__
+        for name, slot in (vars(cls).items() if "__slots__" in vars(cls) else ())
+        if isinstance(slot, types.MemberDescriptorType) and _is_filled(slot, value)
+    }
+
+
+def held_by(memoised: Any) -> list[tuple[Any, Any]]:
+    """The arguments and results in an `lru_cache`."""
+    size, referents = memoised.cache_info().currsize, gc.get_referents(memoised)
+    if memoised.cache_parameters()["maxsize"] is None:
+        return next(list(held.items()) for held in referents if type(held) is dict and held is not vars(memoised))
+    links = referents[1 : 1 + 3 * size]  # After its own type come a key, a result and a type for each entry.
+    return list(zip(links[::3], links[1::3], strict=True))
+
+
+def real_dict(members: Any) -> Any:
+    """The dict behind `vars(cls)`."""
+    return gc.get_referents(members)[0] if type(members) is types.MappingProxyType else members
 
 
 def attributes(value: Any, base: Any = object) -> dict[str, Any]:

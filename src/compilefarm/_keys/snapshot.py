@@ -8,10 +8,10 @@ from .._digest import digest, digest_parts
 from .._jax import context as jax_context
 from .._jax.context import Context
 from .._jax.signature import Signature
-from . import libraries, packages
-from .bindings import Bindings
+from . import fields, libraries, packages
 from .fingerprint import Fingerprint, fingerprint
-from .graph import Graph
+from .graph import Prying
+from .key_graph import KeyGraph
 
 _last_context: tuple[Context | None, dict[str, str]] = None, {}
 
@@ -38,18 +38,26 @@ class Observer:
     """Takes snapshots of jobs under one context. It assumes that nothing changes while it is in use."""
 
     def __init__(self, context: Context, absent: frozenset[str] | None = None) -> None:
-        self.context, self.graph = context, Graph(Bindings(absent))
+        self.context, self.graph = context, KeyGraph(absent)
+        self._whole_graph: KeyGraph | None = None
         self._contexts: dict[frozenset[str], tuple[dict[libraries.State, Any], dict[str, str], str]] = {}
 
     def snapshot(self, jitted: Any, signature: Signature) -> Snapshot:
-        found = fingerprint(self.graph, {"the function": jitted, "the signature": signature})
+        roots, graph = {"the function": jitted, "the signature": signature}, self.graph
+        try:
+            found = fingerprint(graph, roots)
+            if any(fields.could_be_outdated(value, read, found.whole) for value, read, _ in found.narrowed):
+                raise Prying
+        except Prying:
+            graph = self._whole_graph = self._whole_graph or KeyGraph(narrows=False)
+            graph.bindings.absent, graph.installed = self.graph.bindings.absent, self.graph.installed
+            found = fingerprint(graph, roots)
         if found.modules not in self._contexts:
             self._contexts[found.modules] = self._context_for(found.modules)
         return Snapshot(found, *self._contexts[found.modules])
 
     def _context_for(self, modules: frozenset[str]) -> tuple[dict[libraries.State, Any], dict[str, str], str]:
-        tops = {module.partition(".")[0] for module in modules}
-        reached = tops.union(*map(packages.requirements, tops))
+        reached = packages.with_requirements(modules)
         state = libraries.current(reached)
         parts = self._context_parts | {item.label: self._spell(value) for item, value in state.items()}
         parts |= {f"${name}": digest(value) for name, value in libraries.variables(reached).items()}
@@ -71,4 +79,4 @@ class Observer:
     def _spell(self, value: Any) -> str:
         if value is None or type(value) in (bool, int, float, str):
             return repr(value)
-        return fingerprint(self.graph, {"the context": value}).digest
+        return fingerprint(KeyGraph(narrows=False), {"the context": value}).digest

@@ -16,7 +16,7 @@ from .._api import spec
 from .._api.enable import hook
 from .._api.farm import Farm
 from .._api.function import Function, settled_context
-from .._api.request import jit_of
+from .._api.request import jit_of, policy_of
 from .._diagnosis.tally import Count
 from .._driver.batch import Batch, Purpose
 from .._driver.job import Job
@@ -78,7 +78,9 @@ class Marked:
         ((name, function, specs),), _ = spec.read(marker.function, marker.spec)
         pool = self.farm._pool
         policy = Policy(self.farm._cache, marker.retrace, marker.salt, marker.timeout, pool.workers)
-        return Function._of(jit_of(function), name, str(name), policy, is_precompiled=True, pool=pool), specs
+        return Function._of(
+            jit_of(function), name, str(name), policy_of(function, policy), is_precompiled=True, pool=pool
+        ), specs
 
     def _request(self, function: "Function[..., Any]", specs: list[spec.Spec]) -> None:
         jobs = function._expect(specs, settled_context(function._policy))

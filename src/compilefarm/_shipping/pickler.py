@@ -13,9 +13,11 @@ import cloudpickle
 import numpy as np
 
 from .._format import PRESENT_NAMES
-from .._jax import pytrees
+from .._jax import objects, pytrees
 from .._keys import annotations, libraries, makers, packages, recipes
 from .._keys.bindings import ABSENT, MODULE_NOTES, Binding, Bindings
+from .._keys.fields import Fields
+from .._keys.fingerprint import Fingerprint
 from . import unpickling
 from .unpickling import UnpickleContext
 
@@ -23,6 +25,20 @@ _FUNCTION_STATE = ("__qualname__", "__module__", "__doc__", "__defaults__", "__k
 _SEEDED = ("__module__", "__slots__", "__orig_bases__")
 _SMALL_BUFFER = 1 << 16
 _SETS = (set, frozenset, makers.OrderedSet, makers.OrderedFrozenSet)
+
+
+Narrowing = dict[int, Fields]  # By id, the objects of which only these fields travel.
+
+
+def narrowing(fingerprints: Sequence[Fingerprint]) -> Narrowing:
+    """An object travels whole if one of the walks met it whole."""
+    found: Narrowing = {}
+    for narrowed in (narrowed for fingerprint in fingerprints for narrowed in fingerprint.narrowed):
+        found[id(narrowed.value)] = found.get(id(narrowed.value), {}) | narrowed.fields
+    for fingerprint in fingerprints if found else ():
+        for place in fingerprint.whole:
+            found.pop(place, None)
+    return found
 
 
 class _Recipe:
@@ -61,6 +77,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         bindings: Bindings,
         known: Sequence[Any] | None = None,
         buffers: Callable[[pickle.PickleBuffer], Any] | None = None,
+        narrowed: Narrowing | None = None,
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers)
         self._bindings = bindings
@@ -72,27 +89,47 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._places.setdefault(id(value.__globals__), ("globals", place))
         self._stand_ins: dict[int, tuple[Any, _Recipe]] = {}
         self._unsent: list[Binding] = []
+        self._narrowed = narrowed or {}
+        self._unfilled: list[_Recipe] = []
         self._sent: set[Binding] = set()
 
     def dump_with_globals(self, value: Any) -> None:
         """Globals follow the value, in rounds. That keeps the recursion shallow, and most cycles out of it."""
         self.dump(value)
-        while self._unsent:
+        while self._unsent or self._unfilled:
             bindings = [binding for binding in dict.fromkeys(self._unsent) if binding not in self._sent]
-            self._unsent = []
+            fillings, self._unsent, self._unfilled = self._unfilled, [], []
             self._sent.update(bindings)
-            self.dump([recipe for binding in bindings if (recipe := self._binding(binding))])
+            self.dump(fillings + [recipe for binding in bindings if (recipe := self._binding(binding))])
         self.dump(None)
 
     def persistent_id(self, value: Any) -> Any:
         place = self._places.get(id(value))
-        if place is not None or type(value) not in _SETS or len(value) < 2:
+        if place is None and id(value) in self._narrowed:
+            return ("value", self._stand_in(value))
+        if place is not None or type(value) not in _SETS or not value:
             return place
         # Pickle asks about sets in no other way.
         if id(value) not in self._stand_ins:
             recipe = _Recipe(makers.ordered_set, (isinstance(value, frozenset), list(value)))
             self._stand_ins[id(value)] = value, recipe
         return ("value", self._stand_ins[id(value)][1])
+
+    def _stand_in(self, value: Any) -> _Recipe:
+        """Its methods come with it, as JAX looks at a callable at once. Its other fields follow."""
+        if id(value) not in self._stand_ins:
+            fields = self._narrowed[id(value)]
+            members = {name: field.value for name, field in fields.items() if field.in_class}
+            own = {
+                name: field.value for name, field in fields.items() if not field.in_class and field.value is not ABSENT
+            }
+            name = (
+                None if type(value) is dict else getattr(value if type(value) is type else type(value), "__name__", "")
+            )
+            recipe = _Recipe(unpickling.make_stand_in, (name, members))
+            self._stand_ins[id(value)] = value, recipe
+            self._unfilled.append(_Recipe(unpickling.fill_stand_in, (recipe, own)))
+        return self._stand_ins[id(value)][1]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -127,7 +164,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return recipe
         if name := recipes.singleton_name(value):
             return packages.lookup, name
-        return recipes.recipe(value)
+        if self._is_reply and (recipe := objects.recorded(value)):
+            return recipe
+        if objects.is_jit(value):
+            function, options, extras = objects.parts_of(value)
+            return objects.make_jit, (function, options), extras or None, None, None, objects.set_attributes
+        return recipes.whole_recipe(value)
 
     def _binding(self, binding: Binding) -> _Recipe | None:
         if binding.value is ABSENT:
@@ -227,10 +269,14 @@ class _Unpickler(pickle.Unpickler):
 
 
 def dumps(
-    value: Any, bindings: Bindings | None = None, known: Sequence[Any] | None = None, buffers: Any = None
+    value: Any,
+    bindings: Bindings | None = None,
+    known: Sequence[Any] | None = None,
+    buffers: Any = None,
+    narrowed: Narrowing | None = None,
 ) -> bytes:
     file = io.BytesIO()
-    Pickler(file, bindings or Bindings(), known, buffers).dump_with_globals(value)
+    Pickler(file, bindings or Bindings(), known, buffers, narrowed).dump_with_globals(value)
     return file.getvalue()
 
 

@@ -112,6 +112,15 @@ def _own(name: packages.Name | None, level: Adopt) -> Any:
     return found
 
 
+def make_stand_in(name: str | None, members: dict[str, Any]) -> Any:
+    """For an object of which only some fields travel. A dict has no name."""
+    return {} if name is None else type(name, (), members)()
+
+
+def fill_stand_in(stand_in: Any, own: dict[Any, Any]) -> None:
+    (stand_in if type(stand_in) is dict else vars(stand_in)).update(own)
+
+
 def make_code(code: types.CodeType, file: str) -> types.CodeType:
     return code.replace(co_filename=file)
 
@@ -183,8 +192,9 @@ def fill_class(cls: Any, state: tuple[dict[str, Any], Any, list[type]]) -> None:
         return
     _, held = context.unfinished.pop(id(cls))
     namespace, registration, virtual_subclasses = state
-    for name in recipes.class_namespace(cls).keys() - namespace.keys() - {"__doc__"}:
-        type.__delattr__(cls, name)
+    for name in recipes.class_namespace(cls):
+        if not name.startswith("__") or name not in (*namespace, "__doc__"):  # The rest then take the original's order.
+            type.__delattr__(cls, name)
     for name, value in namespace.items():
         type.__setattr__(cls, name, value)
     for subclass in virtual_subclasses:

@@ -1,13 +1,16 @@
 """Step 1: a request's function key, found without tracing."""
 
+import functools
+
 import jax
 
 from .._digest import digest, digest_parts
 from .._format import FUNCTION_KEY_VERSION
+from .._jax import rules
 from .._keys.snapshot import Observer
 from .._keys.target import target
 from .._reasons import Code, Fallback
-from .values import Keyed, Request
+from .values import Keyed, Policy, Request
 
 
 def key(request: Request, observer: Observer) -> Keyed:
@@ -17,11 +20,17 @@ def key(request: Request, observer: Observer) -> Keyed:
         raise Fallback(*request.jit_only)
     if request.policy.retrace == "always":
         raise Fallback(Code.RETRACE_ALWAYS)
+    if rules.has_compiler_passes():
+        raise Fallback(Code.COMPILER_PASS)
     snapshot = observer.snapshot(request.jitted, request.signature)
+    inner = {id(function): function._policy for function in snapshot.fingerprint.stand_ins}
+    policy = functools.reduce(Policy.covering, inner.values(), request.policy)
+    if policy.retrace == "always":
+        raise Fallback(Code.RETRACE_ALWAYS)
     # No worker has to match these parts.
     parts = target() | {
         "the number of devices": f"{jax.device_count()} in {jax.process_count()} process(es)",
-        "the salt": digest(repr(request.policy.salt)),
+        "the salt": digest(repr(policy.salt)),
         "version": FUNCTION_KEY_VERSION,
     }
-    return Keyed(digest(snapshot.digest + digest_parts(parts)), snapshot, parts)
+    return Keyed(digest(snapshot.digest + digest_parts(parts)), snapshot, parts, policy)

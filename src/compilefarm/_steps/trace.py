@@ -6,6 +6,7 @@ from .._jax import context, program
 from .._jax.executable import CallingConvention
 from .._jax.program import Lowering
 from .._jax.signature import Signature
+from .._keys import wrappers
 from .._keys.fingerprint import fingerprint
 from .._keys.graph import Graph
 from .._keys.target import program_key
@@ -14,7 +15,7 @@ from .values import Request, Stopwatch
 
 def trace(jitted: Any, signature: Signature, epoch: int, watch: Stopwatch, lower: bool = True) -> Any:
     """A `Lowering`, or JAX's `Traced` without `lower`. No trace from another epoch is reused."""
-    with context.tracing_in(epoch):
+    with context.tracing_in(epoch), wrappers.around_a_trace(jitted):
         with watch.phase("trace"):
             traced = program.trace(jitted, signature)
         if not lower:

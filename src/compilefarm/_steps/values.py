@@ -1,10 +1,12 @@
 """The immutable values that the steps take and return. Importing this imports no JAX."""
 
 import contextlib
+import dataclasses
 import numbers
+import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -46,6 +48,19 @@ class Policy:
             if not float(self.timeout) > 0:
                 raise ValueError(f"timeout: {self.timeout!r} is not positive. Give seconds, or None for no limit.")
 
+    def in_force(self) -> "Policy":
+        """With `COMPILEFARM_RETRACE`, which overrides every function in a process."""
+        if not (retrace := os.environ.get("COMPILEFARM_RETRACE", "").strip()):
+            return self
+        check_choice("COMPILEFARM_RETRACE", retrace, ("auto", "always", "verify"))
+        return self if retrace == "auto" else dataclasses.replace(self, retrace=retrace)
+
+    def covering(self, inner: "Policy") -> "Policy":
+        """For a function that is, or calls, one with a policy of its own. Both salts count, and the stricter mode."""
+        retrace = max(self.retrace, inner.retrace, key=("auto", "verify", "always").index)
+        salts = [salt for salt in dict.fromkeys([self.salt, inner.salt]) if salt is not None]
+        return dataclasses.replace(self, retrace=retrace, salt="\0".join(salts) if salts else None)
+
 
 class Request(NamedTuple):
     """A function and one signature, under the caller's context."""
@@ -63,6 +78,7 @@ class Keyed(NamedTuple):
     key: str
     snapshot: "Snapshot"
     target_parts: dict[str, str]
+    policy: Policy  # The request's, covering those of the functions that it calls.
 
     @property
     def objects(self) -> list[Any]:
@@ -70,11 +86,15 @@ class Keyed(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """What a trace in a worker read, and what it said."""
+    """What a trace in a worker read and did. A function entry's header holds these fields."""
 
     dependencies: dict[str, str]
+    pages: Sequence[str] = ()  # The names of those that sketch the installed state that it read.
     unrepeatable: str | None = None  # What it did that no dependency can stand for.
-    warnings: tuple[tuple[str, str, str, str, int], ...] = ()
+    # Each with its category, as a place in the walk or a name, and its message, file and line.
+    warnings: Sequence[tuple[Any, str, str, int]] = ()
+    has_writes: bool = False  # They are pickled with the calling convention, since the two may share objects.
+    spoke: bool = False  # It printed, logged or wrote a file.
     seconds: float = 0
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-KINDS = ("programs", "functions", "history")
+KINDS = ("programs", "functions", "state", "history")
 _OURS = re.compile(r"[0-9a-f]{32}(-\d)?(?P<unfinished>\.[0-9a-f]{16}\.tmp)?")
 _LEDGER = "usage"
 _COUNTED = b" counted\n"

@@ -1,12 +1,12 @@
 """Calling conventions by function key. A key has a few slots, one for each set of dependencies seen with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from .._keys.dependencies import Dependencies
 from .entry import Entry
 from .store import Store
 
 KIND = "functions"
+PAGES = "state"
 _SLOTS = 8
 
 
@@ -14,16 +14,19 @@ def _slots(key: str) -> list[str]:
     return [f"{key}-{slot}" for slot in range(_SLOTS)]
 
 
-def find(store: Store, key: str, broken: Callable[[Dependencies], str | None]) -> Entry | str | None:
-    """The entry whose dependencies hold, or else a dependency that does not, if the key is known at all."""
-    reason = None
+def entries(store: Store, key: str) -> Iterator[tuple[str, Entry]]:
     for slot in _slots(key):
         if entry := store.read(KIND, slot):
-            reason = broken(entry.header["dependencies"])
-            if reason is None:
-                store.touch(KIND, slot)
-                return entry
-    return reason
+            yield slot, entry
+
+
+def page_reader(store: Store) -> Callable[[str], bytes | None]:
+    def read(name: str) -> bytes | None:
+        entry = store.read(PAGES, name)
+        store.touch(PAGES, name)
+        return entry and entry.body()
+
+    return read
 
 
 def add(store: Store, key: str, entry: Entry) -> None:

@@ -43,7 +43,7 @@ class Supplier:
         self._store, self._name, self._before_compiling = store, name, before_compiling
 
     def __call__(self, program: Program, key: str = "") -> Any:
-        if program.spans_hosts():
+        if program.is_uncacheable():
             self._before_compiling()
             self.was_cached = False
             return None

@@ -1,0 +1,70 @@
+"""Checks a worker's evidence against the caller's process, and repeats there what its trace did."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from .._errors import summary
+from .._keys.dependencies import Checker
+from .._keys.fingerprint import Fingerprint
+from .._reasons import Code, Fallback
+from .._steps.values import Evidence
+
+# A worker on this machine shares the caller's files, and is given its environment. It cannot be given these.
+_NOT_GIVEN = ("module:", "memo:", "aside:")
+_shown: dict[str, Any] = {}  # By file, what Python keeps in order to show a warning only once.
+
+
+class Differs(Fallback):
+    """With what a remembered refusal should depend on, and the package at fault if it is installed state."""
+
+    dependencies: dict[str, str]
+    package: str | None = None
+
+
+def require_alike(
+    evidence: Evidence, fingerprint: Fingerprint, checker: Checker, read_page: Callable[[str], bytes | None]
+) -> None:
+    """Raises `Differs` if the worker read something that is not the same here."""
+    dependencies = evidence.dependencies
+    for name in [name for name in dependencies if name.startswith(_NOT_GIVEN)]:
+        if broken := checker.broken({name: dependencies[name]}, fingerprint):
+            differs = Differs(Code.WORKER_DIFFERS, broken)
+            differs.dependencies = dependencies | {name: checker.find(name, fingerprint)}
+            raise differs
+    try:
+        difference = checker.state(evidence.pages, read_page, fingerprint)
+    except LookupError:
+        raise Fallback(Code.EVICTED) from None
+    if difference:
+        differs = Differs(Code.STATE_DIFFERS, difference.label)
+        differs.dependencies = dependencies | {difference.dependency: checker.find(difference.dependency, fingerprint)}
+        differs.package = difference.holder[0].partition(".")[0]
+        raise differs
+
+
+def warn_again(evidence: Evidence, objects: list[Any]) -> None:
+    """If a filter makes one an error, the function must meet it where it arose, so this raises `Fallback`."""
+    for category, message, file, line in evidence.warnings:
+        try:
+            kind = objects[category] if isinstance(category, int) else _category(*category)
+            warnings.warn_explicit(message, kind, file, line, _module_of(file), _shown.setdefault(file, {}))
+        except Exception as error:
+            raise Fallback(Code.WARNING_RAISED, summary(error)) from error
+
+
+def _category(module: str, path: str) -> Any:
+    from .._keys import packages
+
+    with contextlib.suppress(Exception):
+        return packages.lookup(module, path)
+    return UserWarning
+
+
+def _module_of(file: str) -> str:
+    """Filters go by it."""
+    modules = [sys.modules.get("__main__"), *sys.modules.copy().values()]
+    namespaces = (getattr(module, "__dict__", {}) for module in modules if type(module) is type(sys))
+    return str(next((found.get("__name__") for found in namespaces if found.get("__file__") == file), file))

@@ -1,0 +1,122 @@
+"""Outlines: sketches of what JAX and NumPy hold, in one string each.
+
+Every job depends on thousands of their names, so this has to be quick. Their settings are in the context and their
+data changes from trace to trace, so an outline covers only code, constants and the rules of primitives.
+"""
+
+import functools
+import gc
+import re
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from .._jax import objects, rules
+from . import packages
+
+STRICT, OPEN = "every key counts", "only common keys count"
+CONSTANTS = frozenset([type(None), bool, int, float, complex, str, type(...)])
+_WRAPPERS = frozenset([functools.partial, MethodType, property, staticmethod, classmethod, tuple])
+_DEPTH = 4
+_HOMES = re.compile(r"([\w.]+):[\w.<>]+:\d")
+
+
+class Outliner:
+    def __init__(self) -> None:
+        self.watched: list[Any] = list(rules.tables().values())  # All that it has looked into.
+        self._made: dict[int, str] = {}
+        self._count, self._contents = 0, list[Any]()
+
+    def remember(self) -> None:
+        """Call this after making outlines, before anything can change."""
+        self._contents += gc.get_referents(*self.watched[self._count :])
+        self._count = len(self.watched)
+
+    def is_current(self) -> bool:
+        try:
+            return gc.get_referents(*self.watched[: self._count]) == self._contents
+        except Exception:  # Comparing an array with what it replaced.
+            return False
+
+    def of(self, value: Any, depth: int = _DEPTH) -> str:
+        kind = type(value)
+        if kind is FunctionType:
+            return self._function(value, 0 if depth == _DEPTH else depth)
+        if kind in CONSTANTS:
+            return repr(value) if kind is not str or "/" not in value else "a path"
+        if kind is ModuleType:
+            return f"module {value.__name__}"
+        if issubclass(kind, type):
+            return f"{value.__module__}.{value.__qualname__}"
+        if not depth or not (depth < _DEPTH or callable(value) or kind in _WRAPPERS):
+            return kind.__name__
+        if depth < _DEPTH:
+            return self._holder(value, kind, depth - 1)
+        if id(value) not in self._made:
+            self.watched.append(value)
+            self._made[id(value)] = self._holder(value, kind, depth - 1) if kind is not tuple else "tuple"
+        return self._made[id(value)]
+
+    def members(self, namespace: Any, names: Any) -> dict[str, Any]:
+        """A private variable that holds a number or None is JAX's own business, and is left out."""
+        found: dict[str, Any] = {}
+        for name in names:
+            value = namespace.get(name)
+            if type(value) is FunctionType:
+                found[name] = self._function(value, 0)
+            elif value is None or (type(value) in CONSTANTS and name[0] == "_" and not name.isupper()):
+                found[name] = None
+            else:
+                found[name] = self.rules_of(value) if objects.is_primitive(value) else self.of(value)
+        return found
+
+    def rules_of(self, primitive: Any) -> dict[str, str]:
+        self.watched.append(primitive)
+        found = {name: table[primitive] for name, table in rules.tables().items() if primitive in table}
+        outlines = {name: self.of(rule, _DEPTH - 1) for name, rule in (found | _callables(primitive)).items()}
+        # Importing more of JAX adds rules for other transformations, which change nothing. These would.
+        telling = [name for name, text in outlines.items() if "platform" in name or _has_users_code(text)]
+        return {"": OPEN, "overrides": " ".join(telling)} | outlines
+
+    def _function(self, function: FunctionType, depth: int) -> str:
+        """It goes by where its code is from, since `functools.wraps` disguises a patch."""
+        code = function.__code__
+        self.watched.append(function)
+        text = f"{function.__globals__.get('__name__')}:{code.co_qualname}:{code.co_firstlineno}"
+        if defaults := function.__defaults__:
+            text += self._constants(defaults)
+        if keywords := function.__kwdefaults__:
+            self.watched.append(keywords)
+            text += self._constants(keywords.values())
+        if depth and function.__closure__:
+            text += self._parts(filter(callable, gc.get_referents(*function.__closure__)), depth - 1)
+        return text
+
+    def _constants(self, values: Any) -> str:
+        return str([value if type(value) in CONSTANTS else self.of(value, 0) for value in values])
+
+    def _parts(self, parts: Any, depth: int) -> str:
+        return f"({' '.join([self.of(part, depth) for part in parts])})"
+
+    def _holder(self, value: Any, kind: type, depth: int) -> str:
+        parts: Any
+        if kind is functools.partial:
+            parts = value.func, *value.args, *value.keywords.values()
+        elif kind in _WRAPPERS:
+            parts = value if kind is tuple else filter(callable, gc.get_referents(value))
+        elif objects.is_primitive(value):
+            return str(value.name)
+        elif objects.is_jit(value):
+            parts = [objects.function_of(value)]
+        else:
+            parts = _callables(value).values()
+            self.watched.append(getattr(value, "__dict__", ()))
+        return f"{kind.__name__} {getattr(value, '__name__', '')}{self._parts(parts, depth)}"
+
+
+def _has_users_code(outline: str) -> bool:
+    return not all(map(packages.is_installed, _HOMES.findall(outline)))
+
+
+def _callables(value: Any) -> dict[str, Any]:
+    names = getattr(value, "__dict__", None) or getattr(type(value), "__slots__", ())
+    return {name: held for name in names if callable(held := getattr(value, name, None)) and name[0] != "_"}
