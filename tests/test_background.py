@@ -62,7 +62,7 @@ def test_a_late_fall_back_raises_if_the_state_has_changed(farm, change):
         assert function(x)[0] == 2 and routes(function) == ["local"]
         return
     settings.update(k=3) if change == "state" else np.random.random()
-    with pytest.raises(cf.CompileError, match=r"since it was requested (`settings` in the closure|random numbers)"):
+    with pytest.raises(cf.CompileError, match=r"since it was requested (`settings.'k'.` changed|random numbers)"):
         function(x)
 
 

@@ -1,3 +1,4 @@
+import concurrent.futures
 import dataclasses
 import json
 import os
@@ -159,3 +160,60 @@ def test_a_save_that_fails_midway_leaves_the_old_file(bundle, monkeypatch):
     with pytest.raises(OSError, match=r"No space.*small\.bundle"):
         cf.save(functions, bundle)
     assert bundle.read_bytes() == before and not list(bundle.parent.glob("*.tmp"))
+
+
+def test_arguments_go_by_keyword_or_position_and_defaults_are_filled_in(farm):
+    def predict(batch, gain=2.0, *, mode="sum"):
+        return getattr(batch * gain, mode)()
+
+    specs = [cf.Spec(x), cf.Spec(x[:2], gain=3.0, mode="sum")]
+    cf.save({"p": farm.compile_all(jax.jit(predict, static_argnames="mode"), specs)}, b"p.bundle")
+    loaded = cf.load(b"p.bundle")["p"]
+    with cf.no_compile():
+        calls = [loaded(batch=x), loaded(x, 2.0, mode="sum"), loaded(x[:2], 5.0), loaded(x[:2]), loaded(x[:2], 5.0)]
+    assert calls == [12, 12, 15, 6, 15] and jax.jit(lambda a: loaded(gain=4.0, batch=a))(x[:2]) == 12
+    for args, kwargs in ((x, 3.0), {}), ((x,), {"mode": "max"}), ((x,), {"batch": x}), ((), {}):
+        with pytest.raises(TypeError, match=r"(?s)saved for:.*float32\[3\].*float32\[2\]"):
+            loaded(*args, **kwargs)
+
+
+def test_a_function_among_static_data_must_be_alike(farm):
+    def scaler(gain):
+        return lambda a: a * gain
+
+    apply = jax.jit(lambda a, how: how(a), static_argnums=1)
+    cf.save({"apply": farm.compile_all(apply, (x, scaler(2)))}, "apply.bundle")
+    loaded = cf.load("apply.bundle")["apply"]
+    assert loaded(x, scaler(2))[0] == 2
+    for other in scaler(3), lambda a: a + 2:
+        with pytest.raises(TypeError, match="no source for this call"):
+            loaded(x, other)
+
+
+def test_saving_respects_the_file_that_is_there(farm, tmp_path):
+    functions, long = farm.compile_all({"f": lambda a: a + 1}, (x,)), tmp_path / ("n" * 255)
+    long.touch(0o640)
+    cf.save(functions, long)
+    assert long.stat().st_mode & 0o777 == 0o640
+    os.mkfifo("pipe")
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        loading = threads.submit(cf.load, "pipe")
+        cf.save(functions, "pipe")
+        assert loading.result()["f"](x)[0] == 2 and (tmp_path / "pipe").is_fifo()
+
+
+def test_every_missing_field_is_named(farm):
+    cf.save(farm.compile_all({"f": lambda a: a + 1}, (x,)), "whole.bundle")
+    with zipfile.ZipFile("whole.bundle") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    manifest = json.loads(members.pop("manifest.json"))
+    function = manifest["functions"]["f"]
+    for holder in manifest, function, function["options"], function["jobs"][0], function["jobs"][0]["inputs"][0]:
+        for field in list(holder):
+            value = holder.pop(field)
+            with zipfile.ZipFile("cut.bundle", "w") as archive:
+                for name, data in (members | {"manifest.json": json.dumps(manifest)}).items():
+                    archive.writestr(name, data)
+            holder[field] = value
+            with pytest.raises(ValueError, match=f"cut.bundle is damaged.*lacks `.*{field}`"):
+                cf.load("cut.bundle")

@@ -17,7 +17,6 @@ from sandbox import ROOT, finished
 import compilefarm as cf
 from compilefarm._jax import compiling, executable
 from compilefarm._keys import graph, packages, snapshot, target
-from compilefarm._storage import eviction
 from compilefarm._storage.entry import Entry
 from compilefarm._storage.store import Store
 
@@ -229,7 +228,7 @@ def test_an_executable_that_does_not_load_is_remembered(farm):
     assert set(signers()) == {os.getpid()}
 
 
-@pytest.mark.parametrize("kind", eviction.KINDS)
+@pytest.mark.parametrize("kind", ["programs", "functions", "history"])
 @pytest.mark.parametrize(
     "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:40] + b"?" + data[41:]]
 )
@@ -241,6 +240,13 @@ def test_damage_heals(farm, kind, damage):
     identical(function(x), jax.jit(lambda a: scaled(a))(x))
     went(function, {"programs": "worker", "functions": "retraced", "history": "cached"}[kind])
     went(farm.compile_all(scaled, (x,)), "cached")
+
+
+def test_damage_to_a_page_of_installed_state_heals(box):
+    box.script("went(cf.compile_all(lambda a: a + 1, (x,)), sys.argv[1])").run("worker")
+    for path in box.entries("state"):
+        path.write_bytes(path.read_bytes()[:-1])
+    box.run("retraced"), box.run("cached")
 
 
 def test_processes_share_the_work_and_compile_each_program_once(box):

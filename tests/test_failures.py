@@ -71,7 +71,7 @@ def saboteur(tmp_path_factory):
 
 def doomed(saboteur, stage, fault):
     if stage == "unpack":
-        return lambda a, bomb=saboteur.Bomb(fault): a  # noqa: B008
+        return lambda a, bomb=saboteur.Bomb(fault): (a, repr(bomb))[0]  # noqa: B008
     if stage == "trace":
         return lambda a: saboteur.strike(fault)
     return lambda a: saboteur.mine.bind(a, stage=stage, fault=fault)

@@ -36,7 +36,7 @@ def test_cache_entries(monkeypatch):
     monkeypatch.setenv("COMPILEFARM_TRUST_CACHE", "1")
     store = Store(str(FIXTURES / "cache"))
     entries = [store.read(file.kind, os.path.basename(file.path)) for file in eviction.files(store.root)]
-    assert {entry.header["kind"] for entry in entries} == set(eviction.KINDS)
+    assert {entry.header["kind"] for entry in entries} == {"programs", "functions", "history"}
     assert all(entry.header["name"] == "step" and entry.body() for entry in entries)
     programs = {entry.header["key"]: entry.header for entry in entries if entry.header["kind"] == "programs"}
     (ours,) = [
@@ -65,20 +65,19 @@ def test_pickles():
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_pickle_with_every_frozen_name():
+def test_a_pickle_with_every_frozen_name_of_format_1():
     path = FIXTURES / f"names-python-{sys.version_info.major}.{sys.version_info.minor}.pickle"
     if not path.exists():
         pytest.skip("a pickle is for one version of Python")
     data = path.read_bytes()
-    assert [
-        name for module, name in _format.PRESENT_NAMES if not (module.encode() in data and name.encode() in data)
-    ] == []
+    absent = {name for module, name in _format.PRESENT_NAMES if not (module.encode() in data and name.encode() in data)}
+    assert absent == {"set_state", "fill_stand_in", "make_stand_in", "make_traceback", "RecordedTraceback", "Opaque"}
     for function in pickle.loads(data):
         check(function)
 
 
 def test_every_frozen_name_is_there_and_is_stored_as_it_was():
-    assert len(_format.PRESENT_NAMES) == 39
+    assert len(_format.PRESENT_NAMES) == 45
     for stored in _format.PRESENT_NAMES:
         found = packages.lookup(*stored)
         assert packages.installed_name(found) == stored
@@ -121,4 +120,4 @@ def test_what_the_release_stores_on_this_machine_hits(box):
             print(*routes(function))
         assert not signers("compilers")
     """)
-    assert box.run().stdout.split() == ["cached"] * 4
+    assert box.run().stdout.split() == ["retraced", "cached", "cached", "cached"]

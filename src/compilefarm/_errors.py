@@ -34,6 +34,12 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {first}" if first else type(error).__name__
 
 
+def summarise(arguments: Mapping[str, str], most: int = 8) -> str:
+    """A signature's described arguments, in one line."""
+    shown = [f"{name}: {words}" for name, words in arguments.items()]
+    return ", ".join(shown[:most] + [f"and {len(shown) - most} more"] * (len(shown) > most))
+
+
 class UsageError(Exception):
     """The command line, or a file that it names, is wrong. The message is all that the user sees."""
 

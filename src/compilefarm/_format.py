@@ -1,7 +1,7 @@
 """Every name and number that is stored. What a release has stored must open in all later ones. See docs/formats.md."""
 
 ENTRY_VERSION = 1
-BUNDLE_VERSION = 1
+BUNDLE_VERSION = 2
 PICKLE_VERSION = 1
 # Raise one of these when a change could make an old key stand for something else. A new version of the function key
 # costs each job one trace. A new version of the program key costs it a compile.
@@ -12,23 +12,25 @@ REFUSAL_VERSION = 1  # Raise this when workers learn to take jobs that they used
 Name = tuple[str, str]
 
 # Our functions and classes that pickles refer to and keys hash, by the names that they were first stored under.
-# Each keeps its parameters for ever. The standard `pickle` looks `restore` up by itself, so that cannot move, and
-# `lookup` cannot, because it is how a moved name is written.
+# Each keeps its parameters for ever. The standard `pickle` looks `restore` and `Opaque` up by itself, so they cannot
+# move, and `lookup` cannot, because it is how a moved name is written.
 _FROZEN = {
     "_api.pickling": "restore",
     "_api.bundle": "Exported _Variant",
+    "_api.opaque": "Opaque",
     "_keys.makers": "blank context_variable fill lock logger memoised new ordered_set same set_state single_dispatch "
     "Sink standard_stream type_variable",
     "_keys.packages": "lookup",
     "_shipping.arrival": "bind fill_cell fill_class fill_function make_array make_cell make_class make_code "
     "make_function make_module",
     "_shipping.unpickling": "fill_stand_in make_stand_in",
-    "_jax.objects": "make_array make_jit make_keys make_option make_traceback make_tree RecordedTraceback set_attributes",
+    "_jax.objects": "make_array make_jit make_keys make_option make_traceback make_tree "
+    "RecordedTraceback set_attributes",
     "_jax.devices": "at client",
     "_jax.signature": "Leaf Signature Static",
     "_jax.executable": "Wiring",
 }
-_MOVED_MODULES = {"_shipping.arrival": "_shipping.unpickling"}
+_MOVED_MODULES = {"_shipping.arrival": "_shipping.unpickling", "_api.bundle": "_api.exported"}
 _RENAMED = {"Wiring": "CallingConvention"}
 
 PRESENT_NAMES: dict[Name, Name] = {

@@ -240,7 +240,6 @@ FAST = {
     "@jax.shard_map(mesh=M, in_specs=jax.P('i'), out_specs=jax.P('i'))\ndef f(a): return a * $K",
     "Pallas": "def f(a):\n from jax.experimental import pallas\n def kernel(source, out): out[...] = source[...] * $K\n"
     " return pallas.pallas_call(kernel, out_shape=jax.ShapeDtypeStruct(a.shape, a.dtype), interpret=True)(a)",
-    "Exported": "E = jax.export.export(jax.jit(lambda a: a * $K))(np.ones(1, 'f'))\ndef f(a): return E.call(a)",
     "array with a layout": "from jax.experimental.layout import Format, Layout\nW = jnp.array([[0, $K], [5, 0]])\n"
     "W = jax.device_put(W, Format(Layout((1, 0)), W.sharding))\ndef f(a): return a * W[0, 1]",
     "large array with a layout": "from jax.experimental.layout import Format, Layout\nW = jnp.zeros((90, 90)).at[0, 1].set($K)\n"
@@ -346,7 +345,10 @@ SLOW = {
         "np.random.seed($K)\ndef f(a):\n s = np.random.get_state()\n k = s[1][0] % 7 * 0 + $K\n np.random.set_state(s)\n return a * k",
         "random`",
     ),
-    "set made of captured sets": ("A, B = {'k'}, {'j'}\ndef f(a): return a * $K * len(list(A | B)) / 2", "a set that it builds"),
+    "set made of captured sets": (
+        "A, B = {'k'}, {'j'}\ndef f(a): return a * $K * len(list(A | B)) / 2",
+        "a set that it builds",
+    ),
     "hash": ("H = hash('k')\ndef f(a): return a * $K * (hash('k') == H)", "hash()"),
     "id under another name": ("L = []\nI = id(L)\ndef f(a, name=id): return a * $K * (name(L) == I)", "id()"),
     "file read by native code": (
@@ -368,4 +370,5 @@ UNSTEADY = {
     "file after chdir": "import contextlib\ndef f(a):\n with contextlib.chdir('several'): return a * int(open('../$D').read())",
     "linecache": "import linecache\ndef f(a): return a * int(linecache.getline('$D', 1))",
     "DirEntry.stat()": "import os\ndef f(a): return a * next(os.scandir('sized')).stat().st_size",
+    "Exported": "E = jax.export.export(jax.jit(lambda a: a * $K))(np.ones(1, 'f'))\ndef f(a): return E.call(a)",
 }

@@ -10,7 +10,10 @@ state = jax.random.key(0), jnp.zeros((), jnp.float32)
 
 def schools(observed=None):
     mean, spread = numpyro.sample("mean", dist.Normal(0, 5)), numpyro.sample("spread", dist.HalfCauchy(5))
-    with numpyro.plate("schools", 3), numpyro.handlers.reparam(config={"effect": numpyro.infer.reparam.LocScaleReparam(0)}):
+    with (
+        numpyro.plate("schools", 3),
+        numpyro.handlers.reparam(config={"effect": numpyro.infer.reparam.LocScaleReparam(0)}),
+    ):
         numpyro.sample("seen", dist.Normal(numpyro.sample("effect", dist.Normal(mean, spread)), errors), obs=observed)
 
 

@@ -1,12 +1,11 @@
 """`save` and `load`: functions in one file that runs without their source."""
 
 import contextlib
-import dataclasses
-import inspect
+import copy
 import os
 import pickle
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -17,9 +16,10 @@ from .._driver.shipped import Shipped, load_all
 from .._errors import CompileError, summary
 from .._executors import resources
 from .._executors.pool import WorkerPool
-from .._jax import capabilities, context, portable
+from .._jax import capabilities, context, objects, portable
 from .._jax.context import Context
-from .._jax.signature import Leaf, Signature, Static, parameter_names
+from .._jax.signature import parameter_defaults, parameter_names
+from .._keys import wrappers
 from .._keys.target import target
 from .._reasons import Fallback
 from .._shipping import pickler
@@ -27,11 +27,14 @@ from .._steps.trace import gives, trace_afresh
 from .._steps.values import Artifact, Policy, Stopwatch
 from .._storage import verdicts
 from .._storage.entry import Entry
-from . import archive, surprises
+from . import archive, opaque, surprises
+from .exported import Exported, _Variant, is_plain, signature_from, signature_of
 from .function import Function
 
+_Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
-def save(functions: Mapping[str, Function[..., Any]], path: str | os.PathLike[str]) -> None:
+
+def save(functions: Mapping[str, Function[..., Any]], path: _Path) -> None:
     """Write the functions' executables, with portable StableHLO for other machines, to one file.
 
     Raises `CompileError`, and writes nothing, if one of them cannot run without its source.
@@ -54,7 +57,7 @@ def save(functions: Mapping[str, Function[..., Any]], path: str | os.PathLike[st
                 failures[name] = error
         if failures:
             raise CompileError(failures)
-    archive.write(os.fspath(path), {"target": target(), "functions": manifest}, members)
+    archive.write(os.fsdecode(path), {"target": target(), "functions": manifest}, members)
 
 
 def _require(subject: str, *needed: str) -> None:
@@ -67,8 +70,6 @@ def _require(subject: str, *needed: str) -> None:
 def _describe(function: Function[..., Any], folder: str, _: None, members: dict[str, bytes]) -> dict[str, Any]:
     if failures := function._failures():
         raise next(iter(failures.values()))
-    if function._original is not function._jitted:
-        raise ValueError("a filter_jit function keeps its source among its static values. Wrap it in jax.jit.")
     jobs = function._all_jobs()
     if not jobs:
         raise ValueError("it has no signature yet. Call it once, or get it from compile_all.")
@@ -76,12 +77,23 @@ def _describe(function: Function[..., Any], folder: str, _: None, members: dict[
         raise ValueError(
             "it has one signature under two JAX contexts, and a bundle can keep only one. Save them apart."
         )
-    described = [_describe_job(job, f"{folder}/{number}", members) for number, job in enumerate(jobs)]
+    source = wrappers.source_among_statics(function._original)
+    described = [_describe_job(job, source, f"{folder}/{number}", members) for number, job in enumerate(jobs)]
+    extras = {"defaults": _defaults(function._jitted), "wrapper": wrappers.describe(function._original)}
+    members[f"{folder}/extras"] = opaque.dumps(extras)
     parameters = parameter_names(function._jitted)
-    return {"parameters": parameters, "options": portable.jit_options(function._jitted), "jobs": described}
+    return {"parameters": parameters, "options": portable.jit_options(function._jitted), "jobs": described} | {
+        "extras": f"{folder}/extras"
+    }
 
 
-def _describe_job(job: Job, stem: str, members: dict[str, bytes]) -> dict[str, Any]:
+def _defaults(jitted: Any) -> dict[str, Any]:
+    if isinstance(source := objects.function_of(jitted), Exported):
+        return dict(source.defaults)
+    return {name: default for name, default in parameter_defaults(jitted).items() if is_plain(default)}
+
+
+def _describe_job(job: Job, source: Any, stem: str, members: dict[str, bytes]) -> dict[str, Any]:
     request, result = job.request, job.result
     if not (request.signature and result.executable and result.artifact):
         raise ValueError(f"it has no executable that can be saved: {result.prose}.")
@@ -91,7 +103,7 @@ def _describe_job(job: Job, stem: str, members: dict[str, bytes]) -> dict[str, A
             "it has a host callback (debug.print, pure_callback, error_if), which needs source. Pickle it."
         )
     statics = [(where, value) for where, _, value in request.signature.statics]
-    members[f"{stem}.trees"] = _pack_trees(request.signature.tree, statics, convention.out_tree)
+    members[f"{stem}.trees"] = _pack_trees(request.signature.tree, statics, convention.out_tree, source)
     members[f"{stem}.wiring"] = pickler.dumps(convention._replace(out_tree=None), known=[])
     members[f"{stem}.executable"] = result.artifact.program.encode()
     return {
@@ -110,109 +122,66 @@ def _placement(found: Context) -> str:
     return f"{found.options['jax_default_device']} {[device.id for device in found.devices()]}"
 
 
-def _pack_trees(in_tree: Any, statics: list[Any], out_tree: Any) -> bytes:
-    """The standard pickle stores classes and functions by name, so no code goes in."""
+def _pack_trees(in_tree: Any, statics: list[Any], out_tree: Any, source: Any) -> bytes:
     try:
-        data = pickle.dumps((portable.tree_to_nodes(in_tree), statics, portable.tree_to_nodes(out_tree)), 5)
+        given, callables = opaque.hidden((portable.tree_to_nodes(in_tree), statics), source)
+        out_nodes, returned = opaque.hidden(portable.tree_to_nodes(out_tree))
+        data = opaque.dumps((*given, out_nodes))
     except Exception as error:
         raise ValueError(
             f"a class or static value of its arguments or results cannot be found by name ({error}). "
             "Define it at the top of a module, or keep it out of the signature."
         ) from error
-    in_tree_again, statics_again, _ = _unpack_trees(data)
-    if (in_tree_again, statics_again) != (in_tree, statics):
+    if made := returned.keys() - callables.keys():
+        raise ValueError(f"it returns a function that it made, {made.pop()}, which needs source. Pickle it.")
+    in_nodes, statics_again, _ = pickle.loads(data)
+    if (portable.tree_from_nodes(in_nodes), statics_again) != (portable.tree_from_nodes(given[0]), given[1]):
         raise ValueError(
-            f"its static data would equal nothing once loaded: {statics if statics_again != statics else in_tree}. "
+            f"its static data would equal nothing once loaded: {statics if statics_again != given[1] else in_tree}. "
             "Give that class an __eq__, as a frozen dataclass has."
         )
     return data
-
-
-def _unpack_trees(data: bytes) -> tuple[Any, list[Any], Any]:
-    in_nodes, statics, out_nodes = pickle.loads(data)
-    return portable.tree_from_nodes(in_nodes), statics, portable.tree_from_nodes(out_nodes)
 
 
 def _export(function: Function[..., Any], _: str, described: Any, members: dict[str, bytes]) -> Any:
     for job, entry in zip(function._all_jobs(), described["jobs"], strict=False):
         request, result = job.request, job.result
         assert request.signature and result.executable and result.artifact
-        convention, can_change = result.executable.convention, not isinstance(function.__wrapped__, Exported)
+        convention, can_change = result.executable.convention, function._has_source
         with request.context.applied(), context.tracing_in(context.new_epoch()):
-            exported = portable.export(request.jitted, request.signature, convention.devices[0].platform)
+            with wrappers.around_a_trace(request.jitted):
+                exported = portable.export(request.jitted, request.signature, convention.devices[0].platform)
             if can_change and not gives(trace_afresh(request, Stopwatch()), result.artifact.program_key, convention):
                 raise ValueError("tracing it now gives another program than the one compiled. Compile it again first.")
         members[f"{entry['files']}.stablehlo"] = exported
     return described
 
 
-class _Variant(NamedTuple):
-    signature: Signature
-    stablehlo: bytes
-    outputs: list[Leaf]
-    out_tree: Any
-
-    def count_devices(self) -> int:
-        return max((len(leaf.sharding.device_set) for leaf in self.outputs if leaf.sharding), default=0)
-
-
-@dataclasses.dataclass(eq=False)
-class Exported:
-    """Stands for a bundled function's source: tracing it calls the StableHLO. Stored pickles name this class."""
-
-    name: str
-    parameters: list[str]
-    options: dict[str, Any]
-    variants: list[_Variant]
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        kinds = inspect.Parameter
-        named = [kinds(name, kinds.POSITIONAL_OR_KEYWORD) for name in self.parameters]
-        return inspect.Signature([*named, kinds("_args", kinds.VAR_POSITIONAL), kinds("_kwargs", kinds.VAR_KEYWORD)])
-
-    def jit(self) -> Any:
-        return jax.jit(self, **self.options)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        jitted = self.jit()
-        signature, arrays = Signature.of(jitted, args, kwargs, traced=True)
-        # A trace cannot see where its arguments are, so try first the variants that fit anywhere.
-        for variant in sorted(self.variants, key=_Variant.count_devices):
-            if variant.signature.unplaced() == signature:
-                follows_arguments = variant.count_devices() == 1 and signature != variant.signature
-                outputs = [Leaf(*leaf[:3]) for leaf in variant.outputs] if follows_arguments else variant.outputs
-                return variant.out_tree.unflatten(portable.call_exported(variant.stablehlo, arrays, outputs))
-        known = [(variant.signature.unplaced(), ()) for variant in self.variants]
-        raise TypeError(
-            f"{self.name} came from a bundle, which has no source for this call: "
-            f"{surprises.difference(jitted, signature, (), known)}. Save it with this signature too."
-        )
-
-
-def load(path: str | os.PathLike[str]) -> dict[str, Function[..., Any]]:
+def load(path: _Path) -> dict[str, Function[..., Any]]:
     """Read what `save` wrote. This runs code from the file, so load only bundles that you trust.
 
     On another CPU or JAX, the StableHLO is compiled in parallel, and kept in the cache.
     """
     _require("load", "export")
-    path = os.fspath(path)
+    path = os.fsdecode(path)
     manifest, members = archive.read(path)
     functions, wanted = {}, []
     for name, described in manifest["functions"].items():
         try:
             variants = [_variant(entry, members) for entry in described["jobs"]]
+            exported = Exported(name, described["parameters"], described["options"], variants)
+            original = _rebuilt(exported, pickle.loads(members[described["extras"]]) if "extras" in described else {})
         except Exception as error:
             remedy = "Load it where those devices are" if isinstance(error, Fallback) else "Define or import that first"
             raise ValueError(f"{path}: {name} cannot be rebuilt ({summary(error)}). {remedy}.") from error
-        exported = Exported(name, described["parameters"], described["options"], variants)
-        function = functions[name] = Function._of(exported.jit(), name, name, Policy(), is_precompiled=False)
+        function = functions[name] = Function._of(original, name, name, Policy(), is_precompiled=False)
         function.__name__ = function.__qualname__ = name
-        function._has_source = False
         for number, (entry, variant) in enumerate(zip(described["jobs"], variants, strict=True)):
             with jax.enable_x64(entry["x64"]):
                 request = function._job(variant.signature, Context.current(), number).request
-            request = request._replace(jitted=dataclasses.replace(exported, variants=[variant]).jit())
+            alone = copy.copy(exported)
+            alone.variants = [variant]
+            request = request._replace(jitted=alone.jit())
             program, convention = (members[f"{entry['files']}.{part}"] for part in ("executable", "wiring"))
             artifact = Artifact(entry["program"], Entry.decode(program), convention)
             wanted.append((function, entry, variant, Shipped(request, artifact, (), variant.out_tree)))
@@ -230,19 +199,31 @@ def load(path: str | os.PathLike[str]) -> dict[str, Function[..., Any]]:
             ]
             _compile({job: function._name for function, _, job in group if not job.is_done})
             for function, variant, job in group:
-                if (
-                    job.result.executable and not variant.count_devices()
-                ):  # JAX commits what an exported program returns.
+                # JAX commits what an exported program returns.
+                if job.result.executable and not variant.count_devices():
                     job = Job(job.request, job.result._replace(executable=job.result.executable.uncommitted()), "done")
                 function._add(job, context.call_context())
     return functions
 
 
 def _variant(entry: dict[str, Any], members: dict[str, bytes]) -> _Variant:
-    in_tree, statics, out_tree = _unpack_trees(members[f"{entry['files']}.trees"])
+    in_nodes, statics, out_nodes = pickle.loads(members[f"{entry['files']}.trees"])
     inputs, outputs = ([portable.leaf_from_json(leaf) for leaf in entry[side]] for side in ("inputs", "outputs"))
-    signature = Signature(in_tree, tuple(inputs), tuple(Static(where, type(value), value) for where, value in statics))
-    return _Variant(signature, members[f"{entry['files']}.stablehlo"], outputs, out_tree)
+    stablehlo = members[f"{entry['files']}.stablehlo"]
+    return _Variant(signature_from(in_nodes, inputs, statics), stablehlo, outputs, portable.tree_from_nodes(out_nodes))
+
+
+def _rebuilt(exported: Exported, extras: dict[str, Any]) -> Any:
+    """The jit object, inside its library's own if it was saved so."""
+    if defaults := extras.get("defaults"):
+        exported.defaults = defaults
+    if not (wrapper := extras.get("wrapper")):
+        return exported.jit()
+
+    def source(*args: Any, **kwargs: Any) -> None: ...
+
+    source.__signature__ = signature_of(wrapper["parameters"])  # type: ignore[attr-defined]
+    return wrappers.rebuild(wrapper, source, opaque.SOURCE, exported.jit())
 
 
 def _compile(names: dict[Job, str]) -> None:

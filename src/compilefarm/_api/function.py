@@ -22,9 +22,9 @@ from .._executors.pool import WorkerPool, shared
 from .._executors.scheduler import Urgency
 from .._jax import calling, objects
 from .._jax.context import CallContext, Context, call_context, why_only_jit
-from .._jax.executable import Executable
 from .._jax.signature import Signature
 from .._keys import wrappers
+from .._keys.recipes import type_name
 from .._reasons import Fallback
 from .._steps.values import Policy, Request
 from .._storage import verdicts
@@ -76,7 +76,6 @@ class Function(Generic[_P, _R]):
     _pool: WorkerPool | None  # That of the farm that it came from.
     _is_precompiled: bool
     _has_missed: bool
-    _has_source = True
     _postponed_request: Callable[[], None] | None = None  # Made at the first use, to see the state at that time.
 
     def __init__(self) -> None:
@@ -95,7 +94,7 @@ class Function(Generic[_P, _R]):
         self: Function[..., Any] = object.__new__(cls)
         self._original, self._jitted, self._key, self._name = original, wrappers.jit_inside(original), key, name
         self._policy, self._pool, self._is_precompiled, self._has_missed = policy, pool, is_precompiled, False
-        functools.update_wrapper(self, objects.function_of(original), updated=())
+        functools.update_wrapper(self, objects.function_of(original if self._has_source else self._jitted), updated=())
         self._reset()
         _functions.add(self)
         return self
@@ -106,8 +105,12 @@ class Function(Generic[_P, _R]):
         self._twins: set[Job] = set()  # Each has the function key of another, and no report of its own.
         self._batches: dict[Job, Batch] = {}
         self._turns: dict[_Index | None, threading.RLock] = {}
-        dispatcher = calling.dispatcher(self._jitted, self._choose)
-        object.__setattr__(self, "__call__", wrappers.around(self._original, dispatcher))
+        self._dispatch = calling.dispatcher(self._jitted, self._choose)
+        object.__setattr__(self, "__call__", wrappers.around(self._original, self._dispatch))
+
+    @property
+    def _has_source(self) -> bool:
+        return type_name(type(objects.function_of(self._jitted))) != "compilefarm._api.exported.Exported"
 
     def _job(self, signature: Signature | None, context: Context, number: int | None = None, **more: Any) -> Job:
         number = len(self._jobs) if number is None else number
@@ -156,18 +159,24 @@ class Function(Generic[_P, _R]):
         self._begin()
         return [job for job in list(self._jobs.values()) if job not in self._twins]
 
-    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Executable, list[Any]] | None:
+    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> calling.Choice:
         _process.refuse_if_forked(self._name)
         verdicts.settle(self._policy.cache)
+        leave: Callable[..., Any] = self._jitted
         if why_only_jit():
-            return None
+            return leave
         self._begin()
         try:
             signature, arrays = Signature.of(self._jitted, args, kwargs)
         except Fallback:
-            return None
+            return leave
         index = signature, call_context()
         job = self._jobs.get(index) or self._equivalent(*index)
+        if job is None and not self._has_source:
+            fit = objects.function_of(self._jitted).fit(args, kwargs)
+            if fit.args is not args:
+                return lambda *_, **__: self._dispatch(*fit.args, **fit.kwargs)
+            job = self._twin(index, fit.signature, fit.out_tree)
         if job is None:
             # Threads that meet one new signature compile it once. Those with different ones do not wait for each other.
             with self._turns.setdefault(index, threading.RLock()):
@@ -175,7 +184,7 @@ class Function(Generic[_P, _R]):
         self._wait_for([job])
         if job.result.error is not None:
             raise CompileError({self._key: job.result.error})
-        return (job.result.executable, arrays) if job.result.executable else None
+        return (job.result.executable, arrays) if job.result.executable else leave
 
     def _equivalent(self, signature: Signature, when: CallContext) -> Job | None:
         """A job that differs only in which of the arguments say what device they are all to be on."""
@@ -183,6 +192,16 @@ class Function(Generic[_P, _R]):
         if job and job.request.signature and self._wait_for([job]) and (executable := job.result.executable):
             return job if executable.is_pinned_by(signature) == executable.is_pinned_by(job.request.signature) else None
         return None
+
+    def _twin(self, index: _Index, saved: Signature, out_tree: Any) -> Job | None:
+        """A bundled job, for a call that brings its own functions among its static data."""
+        job = self._jobs.get((saved, index[1])) or self._equivalent(saved, index[1])
+        if job and job.result.executable:
+            result = job.result._replace(executable=job.result.executable.changed(out_tree=out_tree))
+            job = Job(job.request._replace(signature=index[0]), result, "done")
+            self._twins.add(job)
+            self._add(job, index[1])
+        return job
 
     def _compile_now(self, index: _Index) -> Job:
         """As with jit, the function's error is raised as it is, and the next call tries again."""

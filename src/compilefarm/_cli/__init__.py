@@ -60,6 +60,10 @@ def _parser() -> argparse.ArgumentParser:
         description="Run a program as python would, with every compile cached, and sum them up on stderr.",
     )
 
+    inspect = commands.add_parser("inspect", help="list a bundle's functions and target, and run nothing from it")
+    inspect.add_argument("bundle", metavar="BUNDLE")
+    inspect.add_argument("--json", action="store_true", help="print the same as JSON")
+
     doctor = commands.add_parser("doctor", parents=[cache], help="show the versions, and try what this JAX can do")
     doctor.add_argument("--json", action="store_true", help="print the same as JSON")
 

@@ -12,8 +12,6 @@ from .._keys.fingerprint import Fingerprint
 from .._reasons import Code, Fallback
 from .._steps.values import Evidence
 
-# A worker on this machine shares the caller's files, and is given its environment. It cannot be given these.
-_NOT_GIVEN = ("module:", "memo:", "aside:")
 _shown: dict[str, Any] = {}  # By file, what Python keeps in order to show a warning only once.
 
 
@@ -29,11 +27,7 @@ def require_alike(
 ) -> None:
     """Raises `Differs` if the worker read something that is not the same here."""
     dependencies = evidence.dependencies
-    for name in [name for name in dependencies if name.startswith(_NOT_GIVEN)]:
-        if broken := checker.broken({name: dependencies[name]}, fingerprint):
-            differs = Differs(Code.WORKER_DIFFERS, broken)
-            differs.dependencies = dependencies | {name: checker.find(name, fingerprint)}
-            raise differs
+    _require_held(("memo:", "aside:"), dependencies, fingerprint, checker)
     try:
         difference = checker.state(evidence.pages, read_page, fingerprint)
     except LookupError:
@@ -43,6 +37,22 @@ def require_alike(
         differs.dependencies = dependencies | {difference.dependency: checker.find(difference.dependency, fingerprint)}
         differs.package = difference.holder[0].partition(".")[0]
         raise differs
+
+
+def require_same_modules(evidence: Evidence, fingerprint: Fingerprint, checker: Checker) -> None:
+    """Before loading, which may import them."""
+    _require_held(("module:",), evidence.dependencies, fingerprint, checker)
+
+
+def _require_held(
+    kinds: tuple[str, ...], dependencies: dict[str, str], fingerprint: Fingerprint, checker: Checker
+) -> None:
+    """A worker on this machine shares the caller's files and is given its environment, so few kinds can differ."""
+    for name in [name for name in dependencies if name.startswith(kinds)]:
+        if broken := checker.broken({name: dependencies[name]}, fingerprint):
+            differs = Differs(Code.WORKER_DIFFERS, broken)
+            differs.dependencies = dependencies | {name: checker.find(name, fingerprint)}
+            raise differs
 
 
 def warn_again(evidence: Evidence, objects: list[Any]) -> None:

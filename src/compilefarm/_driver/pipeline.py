@@ -158,6 +158,8 @@ def _load(
 ) -> Loaded:
     request, keyed = plan.request, plan.keyed
     assert keyed and request.signature
+    if plan.order:
+        effects.require_same_modules(found.evidence, keyed.snapshot.fingerprint, batch.checker)
     if checks:
         effects.require_alike(found.evidence, keyed.snapshot.fingerprint, batch.checker, batch.page_reader(request))
     try:

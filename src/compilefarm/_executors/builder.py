@@ -20,8 +20,9 @@ from .._errors import is_out_of_memory, summary
 from .._jax import census, context, devices
 from .._jax.context import Context
 from .._jax.program import Lowering
-from .._keys import dependencies, libraries, packages
+from .._keys import dependencies, libraries, memos, packages
 from .._keys.dependencies import observe
+from .._keys.fingerprint import fingerprint
 from .._keys.parts import contrast, differences
 from .._keys.recorder import Recorder, Spoke
 from .._keys.snapshot import Observer, Snapshot
@@ -200,7 +201,7 @@ class Builder:
                 traced = trace(
                     self._jitted, signature, self._epochs[before.context_digest], watch, not task.only_counts
                 )
-            memos, writes = dependencies.memos(self._objects), journal.take_back()
+            memoised, writes = memos.held(self._objects), journal.take_back()
             self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
             self._require_replayable(writes)
             pages = recorder.after_job()
@@ -208,7 +209,10 @@ class Builder:
             self._parcel = None
         asides = {f"aside:{topic}": before.fingerprint.asides.get(topic, "") for topic in sorted(recorder.asked)}
         evidence = Evidence(
-            dependencies=recorder.dependencies | memos | asides,
+            dependencies=recorder.dependencies
+            | memoised
+            | _first_calls(memoised, writes, self._objects, observer)
+            | asides,
             pages=pages,
             unrepeatable=recorder.unrepeatable,
             warnings=list(dict.fromkeys(map(self._warning, caught))),
@@ -277,6 +281,17 @@ class Builder:
         is_harmful = not isinstance(error, Exception) or is_out_of_memory(error)
         text = "".join(traceback.format_exception(error))
         return Raised(packed, summary(error), text, is_harmful, Evidence(self._recorder.dependencies))
+
+
+def _first_calls(
+    memoised: dict[str, str], writes: list[Write], objects: list[Any], observer: Observer
+) -> dict[str, str]:
+    """A memoised function that may have written something must be one that the caller has not called so yet."""
+    written = {id(write.target) for write in writes if write.kind != "memo"}
+    reach = {name: fingerprint(observer.graph, {"": objects[int(name[5:].split()[0])]}) for name in memoised if written}
+    return {
+        name: "" for name, found in reach.items() if " annotations " not in name and written & {*map(id, found.objects)}
+    }
 
 
 def _require_fit(task: Task) -> None:

@@ -10,8 +10,9 @@ from .executable import Executable
 
 __tracebackhide__ = True  # For pytest.
 
-# Gives the executable for a call and the call's arrays, or None to leave the call to `jax.jit`.
-Chooser = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Executable, list[Any]] | None]
+# The executable for a call with the call's arrays, or else what to leave the call to.
+Choice = tuple[Executable, list[Any]] | Callable[..., Any]
+Chooser = Callable[[tuple[Any, ...], dict[str, Any]], Choice]
 
 
 def dispatcher(jitted: Any, choose: Chooser) -> Callable[..., Any]:
@@ -19,7 +20,7 @@ def dispatcher(jitted: Any, choose: Chooser) -> Callable[..., Any]:
     if not capabilities.why_not("fast_call"):
         with contextlib.suppress(Exception):  # The probe, which may not have run yet, will fail too and say why.
             return cpp_dispatcher(jitted, choose)
-    return lambda *args, **kwargs: _miss(jitted, choose, *args, **kwargs)[0]
+    return lambda *args, **kwargs: _miss(choose, *args, **kwargs)[0]
 
 
 def clear_with_jax(cache: Any) -> None:
@@ -33,7 +34,7 @@ def cpp_dispatcher(jitted: Any, choose: Chooser) -> Callable[..., Any]:
     call: Any = private.cpp_dispatcher(
         getattr(jitted, "__name__", "function"),
         jitted._fun,
-        functools.partial(_miss, jitted, choose),
+        functools.partial(_miss, choose),
         info.static_argnums,
         info.static_argnames,
         private.CppCacheKeys(),
@@ -45,11 +46,11 @@ def cpp_dispatcher(jitted: Any, choose: Chooser) -> Callable[..., Any]:
     return fast_call
 
 
-def _miss(jitted: Any, choose: Chooser, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, bool]:
+def _miss(choose: Chooser, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, bool]:
     chosen = choose(args, kwargs)
-    if chosen is None:
+    if not isinstance(chosen, tuple):
         # The last value asks the dispatcher to forget this call, or it would never be fast again.
-        return jitted(*args, **kwargs), None, True
+        return chosen(*args, **kwargs), None, True
     executable, arrays = chosen
     results = executable.run(arrays)
     fastpath = None if capabilities.why_not("fast_call") else executable.fastpath(arrays, results)

@@ -98,8 +98,10 @@ class Executable:
 
     def uncommitted(self) -> "Executable":
         """The same, with results that are not committed to their device."""
-        convention = self.convention._replace(fields=self.convention.fields | {"committed": False})
-        return Executable(self._executable.xla_executable, convention, self._in_tree)
+        return self.changed(fields=self.convention.fields | {"committed": False})
+
+    def changed(self, **convention: Any) -> "Executable":
+        return Executable(self._executable.xla_executable, self.convention._replace(**convention), self._in_tree)
 
     def is_pinned_by(self, signature: Signature) -> bool:
         """Whether an argument that is really used is committed. Jit ignores where the others are."""

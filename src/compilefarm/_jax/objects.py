@@ -86,7 +86,7 @@ def recipe(value: Any) -> Recipe | None:
         return make_keys, (value._base_array, value._impl)
     if isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype):
         if value.committed and not capabilities.why_not("signature") and Leaf.of(value).layout is not None:
-            return make_array, (np.ascontiguousarray(value), value.weak_type, value.format)
+            return make_array, (np.ascontiguousarray(value), value.weak_type, value.format)  # type: ignore[attr-defined]
         return make_array, (np.asarray(value), value.weak_type, value.sharding if value.committed else None)
     if kind.__name__ == "TypedNdArray":  # Its own pickle loses its type.
         return kind, (np.asarray(value), value.aval)

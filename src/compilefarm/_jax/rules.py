@@ -40,3 +40,8 @@ def _has_run(code: Any) -> bool:
 
         return ctypes.string_at(id(code) + _WARMUP_OFFSET, 2) != ctypes.string_at(id(fresh) + _WARMUP_OFFSET, 2)
     return bool(code._co_code_adaptive != fresh._co_code_adaptive)
+
+
+def is_tracing_state(kind: type) -> bool:
+    """Whether objects of this class hold JAX's options or its place in a trace, which the context covers."""
+    return kind.__module__ == "jax._src.config" or kind.__module__.startswith("jax._src.core")

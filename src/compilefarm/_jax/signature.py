@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental.layout import Format
 
-from .._errors import summary
+from .._errors import summarise, summary
 from .._reasons import Code, Fallback
 from . import private
 
@@ -142,17 +142,36 @@ class Signature(NamedTuple):
                 _describe_tree(name, tree, leaves, words)
         return words
 
+    def summarise(self, jitted: Any) -> str:
+        return summarise(self.describe(jitted))
+
+    def way_of_passing(self) -> tuple[int, list[str]]:
+        """How many arguments are passed by position, and the keywords of the others."""
+        positional, keyword = self.tree.children()
+        names = [static.where for static in self.statics if isinstance(static.where, str)]
+        return len(positional.children()) + len(self.statics) - len(names), [*keyword.node_data()[1], *names]
+
     def unequal_arguments(self, other: "Signature", jitted: Any) -> list[str]:
         """The arguments whose structure, static data or way of being passed differs."""
         ours, theirs = self._by_name(jitted), other._by_name(jitted)
         moved = {*self.tree.children()[1].node_data()[1]} ^ {*other.tree.children()[1].node_data()[1]}
-        return [name for name in ours if name in moved or ours[name] != theirs.get(name)]
+        return [name for name in ours if name in moved or not _is_equal(ours[name], theirs.get(name))]
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    """A tree raises if it is compared with None."""
+    return type(one) is type(other) and bool(one == other)
 
 
 def parameter_names(jitted: Any) -> list[str]:
     """Those that can be passed by position."""
     parameters = getattr(jitted._jit_info.fun_signature, "parameters", {}).values()
     return [p.name for p in parameters if p.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+
+
+def parameter_defaults(jitted: Any) -> dict[str, Any]:
+    parameters = getattr(jitted._jit_info.fun_signature, "parameters", {}).values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
 
 
 def _describe_tree(name: str, tree: Any, leaves: Any, words: dict[str, str]) -> None:

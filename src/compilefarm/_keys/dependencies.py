@@ -11,16 +11,13 @@ import random
 import stat
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from .._digest import Hasher, digest
-from .._reasons import Fallback
-from . import annotations, installed, packages, recipes
-from .fingerprint import Fingerprint, fingerprint
-from .graph import Graph
+from . import installed, memos, packages
+from .fingerprint import Fingerprint
 
 Dependencies = dict[str, str]
 
@@ -130,28 +127,6 @@ def hold(dependencies: Dependencies) -> bool:
     return all(observe(dependency) == recorded for dependency, recorded in dependencies.items())
 
 
-def memos(objects: list[Any], only: int | None = None) -> Dependencies:
-    """What the `lru_cache`s among a job's objects hold, and the annotations that its functions have computed.
-
-    A worker's start empty. If it computes a value that the parent holds differently, its answer is not the parent's.
-    """
-    found = {}
-    for index, function in enumerate(objects) if only is None else [(only, objects[only])]:
-        if type(function) is functools._lru_cache_wrapper:
-            for arguments, result in recipes.held_by(function):
-                found[f"memo:{index} {_digest_of(arguments)} {function.__name__}"] = _digest_of(result)
-        elif type(function) is FunctionType and (computed := annotations.already_computed(function)):
-            found[f"memo:{index} annotations {function.__name__}"] = _digest_of(computed)
-    return found
-
-
-def _digest_of(value: Any) -> str:
-    try:
-        return fingerprint(Graph(), {"": value}).digest
-    except Fallback:
-        return f"{UNREADABLE} in {os.getpid()}"
-
-
 def random_states() -> dict[str, Any]:
     numpy_state = np.random.get_state(legacy=False)["state"]
     return {
@@ -182,7 +157,7 @@ class Checker:
     def find(self, dependency: str, fingerprint: Fingerprint) -> str:
         kind, _, name = dependency.partition(":")
         if kind == "memo":
-            return memos(fingerprint.objects, int(name.partition(" ")[0])).get(dependency, "")
+            return memos.held(fingerprint.objects, int(name.partition(" ")[0])).get(dependency, "")
         if kind == "aside":
             return fingerprint.asides.get(name, "")
         if kind == "state":

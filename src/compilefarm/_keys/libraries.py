@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._jax import rules
 from .._reasons import Code, Fallback
 from . import makers
 
@@ -77,11 +78,7 @@ def is_machinery(module: str) -> bool:
 
 def is_opaque(kind: type) -> bool:
     """Whether there is nothing to compare in an object's attributes."""
-    return (
-        is_machinery(kind.__module__)
-        or kind.__module__ in ("typing", "jax._src.config")
-        or kind.__module__.startswith("jax._src.core")
-    )
+    return is_machinery(kind.__module__) or kind.__module__ == "typing" or rules.is_tracing_state(kind)
 
 
 @functools.cache

@@ -116,7 +116,9 @@ class StateReader:
         """Sketch a module's data at once. By the time that some of it is named, it may be a stack in mid-use."""
         members = {} if holder[1] or libraries.is_core(holder[0].partition(".")[0]) else installed.namespace(holder)
         is_code = (types.FunctionType, types.ModuleType, type)
-        self._view.of(holder, [name for name, held in list((members or {}).items()) if not issubclass(type(held), is_code)])
+        self._view.of(
+            holder, [name for name, held in list((members or {}).items()) if not issubclass(type(held), is_code)]
+        )
 
     def _record(self, holder: Holder, names: Iterable[str]) -> None:
         recorded = self._recorded[holder]

@@ -149,6 +149,8 @@ def recipe(value: Any) -> Recipe:
 
 def whole_recipe(value: Any) -> Recipe:
     """As `recipe`, with the attributes that an installed class's pickling hooks would leave out or make anew."""
+    if isinstance(value, BaseException):
+        vars(value)  # Its recipe shows whether its dict has been made yet.
     found, kind = recipe(value), type(value)
     package = kind.__module__.partition(".")[0]
     if found[0] in (makers.blank, packages.lookup) or not is_python_class(kind) or type_name(kind) in _RULES:
@@ -164,7 +166,10 @@ def whole_recipe(value: Any) -> Recipe:
     dropped = {
         name: held
         for name, held in (attributes(value) | slots(value)).items()
-        if kept.get(name, kept) is not held and not libraries.is_memo(name) and "hash" not in name and type(held) is not weakref.ref
+        if kept.get(name, kept) is not held
+        and not libraries.is_memo(name)
+        and "hash" not in name
+        and type(held) is not weakref.ref
     }
     return (maker, arguments, (state, setter, dropped), items, pairs, makers.set_state) if dropped else found
 

@@ -6,9 +6,13 @@ For any other function these do nothing.
 
 import contextlib
 import copy
+import importlib
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+import jax
 
 from .._jax import objects
 from .recipes import type_name
@@ -61,3 +65,39 @@ def around_a_trace(jitted: Any) -> Iterator[None]:
         with graphs.split_context(owner):
             pass
         yield
+
+
+# For bundles, which hold a wrapper's settings and none of its source.
+
+_EQUINOX_SETTINGS = ("_dynamic_fun", "filter_warning", "donate_first", "donate_rest")
+
+
+def source_among_statics(function: Any) -> Any:
+    """Equinox passes the user's function to its jit as a static value."""
+    return getattr(function, "_static_fun", None) if _attribute(function) else None
+
+
+def describe(function: Any) -> dict[str, Any] | None:
+    if not _attribute(function):
+        return None
+    is_equinox = source_among_statics(function) is not None
+    parameters = (function._signature if is_equinox else inspect.signature(function.fun)).parameters.values()
+    found: dict[str, Any] = {"parameters": [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]}
+    if is_equinox:
+        return found | {"equinox": {name: getattr(function, name) for name in _EQUINOX_SETTINGS}}
+    shardings = jax.tree.leaves((function.in_shardings, function.out_shardings))
+    if getattr(function, "partial_args", ()) or any(type(leaf).__name__ == "StateSharding" for leaf in shardings):
+        raise ValueError("an nnx.jit with bound arguments or a StateSharding needs its source. Pickle it.")
+    return found | {"nnx": {"graph": getattr(function, "graph", True), "graph_updates": not hasattr(function, "graph")}}
+
+
+def rebuild(described: dict[str, Any], source: Any, static_source: Any, jitted: Any) -> Any:
+    """A wrapper like the one described, around this jit. `source` has only to have the right parameters."""
+    if "nnx" in described:
+        wrapper, settings = importlib.import_module("flax.nnx").jit(source, **described["nnx"]), {}
+    else:
+        wrapper = importlib.import_module("equinox").filter_jit(source)
+        settings = described["equinox"] | {"_static_fun": static_source}
+    for name, value in (settings | {str(_attribute(wrapper)): jitted}).items():
+        object.__setattr__(wrapper, name, value)
+    return wrapper

@@ -6,7 +6,7 @@ import os
 import types
 from typing import Any, NamedTuple
 
-from . import packages, recipes
+from . import memos, packages, recipes
 from .bindings import ABSENT, Binding
 
 _BY_VALUE = (bool, int, float, complex, str, bytes)
@@ -85,6 +85,9 @@ class Journal:
                 if write := _difference(target, kind, before[kind], now):
                     writes.append(write)
                     undoing.append(_difference(target, kind, now, before[kind]))
+            if target is not None and memos.is_memoised(target) and (calls := memos.calls(target)):
+                writes.append(Write(target, "memo", calls))
+                target.cache_clear()
         replay(filter(None, undoing))
         # Several bindings may stand for one variable, and that does no harm, since they write the same.
         return writes
@@ -92,7 +95,9 @@ class Journal:
 
 def replay(writes: Any) -> None:
     for target, kind, changed, removed in writes:
-        if kind == "whole list":
+        if kind == "memo":
+            memos.fill(target, changed)
+        elif kind == "whole list":
             list.__setitem__(target, slice(None), changed)
         elif kind == "list":
             list.extend(target, changed)

@@ -1,0 +1,32 @@
+"""Writing a file that the user named."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from typing import IO
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[IO[bytes]]:
+    """A reader sees the old file or the whole new one, with the same permissions. A pipe is just written to."""
+    old = os.stat(path) if os.path.exists(path) else None
+    if old and not stat.S_ISREG(old.st_mode):
+        with open(path, "wb") as file:
+            yield file
+        return
+    target = os.path.realpath(path)
+    unfinished = os.path.join(os.path.dirname(target), f".{os.urandom(4).hex()}.tmp")
+    try:
+        with open(unfinished, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if old else 0o666)) as file:
+            if old:
+                with contextlib.suppress(PermissionError, AttributeError):  # Windows has no owners.
+                    os.chown(unfinished, old.st_uid, old.st_gid)
+                os.chmod(unfinished, stat.S_IMODE(old.st_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(unfinished, target)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(unfinished)

@@ -1,0 +1,76 @@
+"""What a trace writes, or warns of, happens in the caller as it would under jit, on a miss and on a hit."""
+
+import functools
+import types
+import warnings
+
+import jax
+import pytest
+from checks import routes, went, x
+
+import compilefarm as cf
+
+
+def test_jobs_see_what_earlier_ones_wrote(farm):
+    for expected in ["worker"] * 3, ["cached"] * 3:
+        seen = []
+        functions = farm.compile_all(
+            [lambda a, k=k, seen=seen: seen.append(k) or a * sum(seen) for k in (2, 3, 4)], (x,)
+        )
+        assert [function(x)[0] for function in functions] == [2, 5, 9] and seen == [2, 3, 4]
+        assert [routes(function)[0].replace("retraced", "worker") for function in functions] == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"maxsize": None}, {"typed": True}])
+def test_an_lru_cache_is_filled(farm, options):
+    def make():
+        held = [2]
+        gain = functools.lru_cache(**options)(lambda n, m=0, extra=0: held[0] + n + m + extra)
+        return held, gain, lambda a: a * (gain(0) + gain(1, 2) + gain(3, extra=4))
+
+    for route in "worker", "cached":
+        held, gain, function = make()
+        went(farm.compile_all(function, (x,)), route)
+        held[0] = 100
+        assert [gain(0), gain(1, 2), gain(3, extra=4), gain(9)] == [2, 5, 9, 109]
+        assert farm.compile_all(function, (x,))(x)[0] == 16
+
+
+def test_a_memoised_function_writes_only_once(farm):
+    calls = []
+    gain = functools.cache(lambda: calls.append(1) or 2)
+    for offset in 1, 2:
+        assert farm.compile_all(lambda a, offset=offset: a * gain() + offset, (x,))(x)[0] == 2 + offset
+    assert calls == [1]
+
+
+def test_a_stored_tracer_means_local_and_that_is_remembered(farm):
+    for phases in {"unused"}, set():
+        kept = types.SimpleNamespace()
+        function = farm.compile_all(lambda a, kept=kept: setattr(kept, "last", a) or a + 1, (x,))
+        assert isinstance(kept.last, jax.core.Tracer) and function.reports[0].code == "side_effects"
+        assert function.reports[0].seconds.keys() & {"unused"} == phases
+
+
+class Dated(UserWarning):
+    pass
+
+
+def test_warnings_are_raised_again_under_the_callers_filters(farm):
+    def dated(a):
+        warnings.warn("old", Dated, stacklevel=1)
+        return a + 1
+
+    for route in "worker", "cached":
+        with pytest.warns(Dated, match="old") as caught:
+            went(farm.compile_all(dated, (x,)), route)
+        assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings(action="error"), pytest.raises(cf.CompileError, match="Dated: old"):
+        farm.compile_all(dated, (x,))
+
+
+def test_only_the_fields_that_are_read_count(farm):
+    for folder, rate, route in ("a", 2, "worker"), ("b", 2, "cached"), ("b", 3, "worker"):
+        options = types.SimpleNamespace(folder=folder, rate=rate)
+        function = farm.compile_all((lambda given: lambda a: a * given.rate)(options), (x,))
+        assert function(x)[0] == rate and routes(function) == [route]
