@@ -7,6 +7,7 @@ from measures import call, cli, cluster, plot, ready, scale, simulation, suites
 MEASURES = {
     "cold": ready.cold,
     "warm": ready.warm,
+    "routes": ready.routes,
     "edit": ready.edit,
     "call": call.main,
     "suites": suites.main,

@@ -3,6 +3,7 @@
 Usage: contenders.py CONTENDER WORKLOAD FOLDER
 """
 
+import functools
 import hashlib
 import importlib
 import json
@@ -36,6 +37,15 @@ def callables(jobs, compiled):
     return {
         name: f if hasattr(f, "lower") else ready for (name, (f, _)), ready in zip(jobs.items(), compiled, strict=True)
     }
+
+
+@functools.cache
+def refused(function):
+    @functools.wraps(function)
+    def seeking_its_id(*args):
+        return id(args) and function(*args)
+
+    return seeking_its_id
 
 
 def serial_jit(jobs, folder):
@@ -76,6 +86,15 @@ def bare_loading(jobs, folder):
 
 def compilefarm(jobs, folder):
     return cf.compile_all(jobs, cache=folder)
+
+
+def retraced(jobs, folder):
+    return cf.compile_all(jobs, cache=folder, retrace="always")
+
+
+def local(jobs, folder):
+    """A worker refuses each job, so the first run is `local`, and later ones remember that."""
+    return cf.compile_all({name: (refused(f), args) for name, (f, args) in jobs.items()}, cache=folder)
 
 
 def early_farm(jobs, folder):

@@ -133,6 +133,25 @@ def warm(options):
     return table([*headings, "time over bare loading"], measure, options.workloads or NAMES)
 
 
+def routes(options):
+    """As warm, for jobs that are traced on every run: by choice, or because workers refuse them."""
+    contenders = "jax_cache", "retraced", "local"
+
+    def measure(workload):
+        with tempfile.TemporaryDirectory() as root:
+
+            def one_run(contender, repeat):
+                return run(contender, workload, f"{root}/{contender}")
+
+            interleave(contenders, workload, 1, {"local", "retraced"}.issuperset, one_run)
+            runs = interleave(contenders, workload, options.repeats, {"retraced"}.__eq__, one_run)
+        theirs, *ours = seconds = list(medians(runs, "ready").values())
+        return [f"{each:.2f} s" for each in seconds], [each / theirs for each in ours]
+
+    headings = ["JAX's cache", '`retrace="always"`', "refused by workers", "time over JAX's cache", "when refused"]
+    return table(headings, measure, options.workloads or IN_THE_MEAN)
+
+
 def edit(options):
     """As warm, but one of the 16 likelihoods is new in each round."""
     contenders = "jax_cache", "compilefarm"
