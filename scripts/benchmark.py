@@ -2,9 +2,10 @@
 
 import argparse
 
-from measures import call, cli, cluster, plot, ready, scale, simulation, suites
+from measures import call, cli, cluster, plot, programs, ready, scale, simulation, suites
 
 MEASURES = {
+    "programs": programs.main,
     "cold": ready.cold,
     "warm": ready.warm,
     "routes": ready.routes,

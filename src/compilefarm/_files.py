@@ -1,10 +1,20 @@
-"""Writing a file that the user named."""
+"""The user's files and folders."""
 
 import contextlib
 import os
 import stat
 from collections.abc import Iterator
 from typing import IO
+
+_getcwd = os.getcwd  # A worker wraps it while it traces.
+
+
+def working_folder() -> str:
+    """Empty if it has been deleted."""
+    try:
+        return _getcwd()
+    except OSError:
+        return ""
 
 
 @contextlib.contextmanager

@@ -9,6 +9,10 @@ _unsafe = False
 _listeners: list[Callable[[], None]] = []
 
 
+def is_unsafe_fork() -> bool:
+    return _unsafe
+
+
 def refuse_if_forked(subject: str) -> None:
     if _unsafe:
         raise RuntimeError(

@@ -25,6 +25,7 @@ class Code(enum.Enum):
     EDITABLE = "installed code that it uses requires {subject}, an editable install, whose edits no key can see"
     COMPILER_PASS = "a compiler pass has been registered, and no key can see what it does"
     HANDLER = "{subject} is active"
+    COSTLY_KEY = "its key takes longer than its trace"
     # Why no worker got it.
     WORKERS_OFF = "workers is 0"
     INSIDE_WORKER = "it was requested inside a worker"
@@ -45,6 +46,8 @@ class Code(enum.Enum):
     STATE_DIFFERS = "{subject} is not as a worker has it, so it has been configured or patched"
     WARNING_RAISED = "tracing gives a warning that is an error here ({subject})"
     SPEAKS = "tracing prints, logs or writes a file"
+    TRACES_DIFFER = "a trace in a worker gives another program, or writes something else"
+    TRACE_REUSED = "JAX uses its trace again after what it reads has changed"
     KEY_PATHS = "a key path was asked of {subject}, and JAX does not reveal how that class names its children"
     DEVICE_LIST = "tracing asked for the list of devices, and its worker sees only some"
     WORKER_DIFFERS = "{subject} is not the same in a worker"

@@ -52,12 +52,19 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--report", metavar="FILE.html", help="write a page with a timeline and a table of jobs")
     build.add_argument("--json", action="store_true", help="print each job's route, code, reason, seconds and error")
     commands.add_parser("explain", parents=[jobs], help="say why each job would miss, and what makes it slow")
-    commands.add_parser(
+    run = commands.add_parser(
         "run",
         parents=[cache],
         help="run a program with its compiles cached",
-        usage="compilefarm run [--cache FOLDER] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        usage="compilefarm run [--cache FOLDER] [--retrace MODE] (SCRIPT | -m MODULE) [ARGUMENT ...]",
         description="Run a program as python would, with every compile cached, and sum them up on stderr.",
+    )
+    run.add_argument(
+        "--retrace",
+        choices=["always", "auto", "verify"],
+        default="always",
+        metavar="MODE",
+        help="auto skips tracing on later runs, and verify checks that it could (default: always)",
     )
 
     inspect = commands.add_parser("inspect", help="list a bundle's functions and target, and run nothing from it")
@@ -82,8 +89,9 @@ def _parser() -> argparse.ArgumentParser:
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Our arguments, and the command line of the program to run, which argparse would not leave as it is."""
     for index, argument in enumerate(arguments[1:], 1) if arguments[:1] == ["run"] else ():
-        is_folder = len(arguments[index - 1]) > 2 and "--cache".startswith(arguments[index - 1])
-        if argument in ("-", "--") or argument.startswith("-m") or not (argument.startswith("-") or is_folder):
+        flag = arguments[index - 1]
+        is_value = len(flag) > 2 and any(option.startswith(flag) for option in ("--cache", "--retrace"))
+        if argument in ("-", "--") or argument.startswith("-m") or not (argument.startswith("-") or is_value):
             return arguments[:index], arguments[index:]
     return arguments, []
 

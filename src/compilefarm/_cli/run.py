@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from .._errors import UsageError, printable
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import argparse
 
     from .._diagnosis.tally import Tally
+
+_RETRACE = "_COMPILEFARM_RUN_RETRACE"  # It carries the flag across the exec, and the program never sees it.
 
 
 def run(options: "argparse.Namespace") -> int:
@@ -29,6 +31,7 @@ def run(options: "argparse.Namespace") -> int:
     folder = open_store(options.cache).folder
     boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))}
+    environment[_RETRACE] = options.retrace
     if options.cache and folder:
         environment["COMPILEFARM_CACHE"] = folder
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
@@ -44,12 +47,12 @@ def attach() -> None:
     from .._diagnosis.tally import Tally
 
     hook.tally = Tally()
-    enable()
+    enable(retrace=cast(Any, os.environ.pop(_RETRACE, "always")))
     atexit.register(_sum_up, hook.tally, os.getpid())
 
 
 def _sum_up(tally: "Tally", owner: int) -> None:
-    lines = [*tally.headline(), *(f"  {storm}" for storm in tally.storms())]
+    lines = [*tally.headline(), *(f"  {line}" for line in tally.storms() + tally.slow_traces())]
     if os.getpid() == owner and sys.__stderr__:
         with contextlib.suppress(OSError, ValueError):  # The program may have closed it.
             print("\n".join(map(printable, lines)), file=sys.__stderr__, flush=True)

@@ -12,6 +12,7 @@ from typing import Any
 from .._keys import packages
 
 _STORM = 10  # Compiles of one function from one line.
+_SLOW_TRACE = 0.1  # Seconds.
 _MOST_LISTED = 5
 _PLUMBING = {"jax", "jaxlib", "compilefarm", *sys.stdlib_module_names}
 
@@ -26,6 +27,7 @@ class Count:
     compiling: float = 0
     loading: float = 0
     saved: float = 0
+    skipped: int = 0  # The hits that were not even traced.
 
     def __add__(self, other: "Count") -> "Count":
         return Count(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -39,7 +41,9 @@ class Count:
 
     def __str__(self) -> str:
         words = f"{_some(self.hits, 'hit')}, {_some(self.compiles, 'compile')} in {self.compiling:.1f} s"
-        return words + f", {self.uncached} left to JAX" * bool(self.uncached) + f", {max(self.saved, 0):.1f} s saved"
+        words += f", {self.uncached} left to JAX" * bool(self.uncached)
+        words += f", {_some(self.skipped, 'trace')} skipped" * bool(self.skipped)
+        return f"{words}, {max(self.saved, 0):.1f} s saved"
 
 
 class Tally:
@@ -48,6 +52,7 @@ class Tally:
         self.complaints: list[str] = []
         self._by_test: defaultdict[str, Count] = defaultdict(Count)
         self._keys_by_line: defaultdict[tuple[str, str, int], list[tuple[str, bool]]] = defaultdict(list)
+        self._slow_traces: list[tuple[str, float, str]] = []
         self._lock = threading.Lock()
 
     def count(self, count: Count) -> None:
@@ -59,12 +64,26 @@ class Tally:
         self.count(Count.of(seconds, built_in))
         self._keys_by_line[name, *_callers_line()].append((key, built_in is not None))
 
+    def note_trace(self, name: str, seconds: float, reason: str) -> None:
+        """One that might have been skipped."""
+        if seconds > _SLOW_TRACE:
+            self._slow_traces.append((name, seconds, reason))
+
+    def slow_traces(self) -> list[str]:
+        totals: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for name, seconds, reason in self._slow_traces.copy():
+            totals[name, reason] += seconds
+        ranked = sorted(totals.items(), key=lambda item: -item[1])
+        return [f"{name} was traced for {seconds:.1f} s: {reason}" for (name, reason), seconds in ranked]
+
     def dump(self) -> dict[str, Any]:
-        return {"tests": {test: vars(count) for test, count in self._by_test.items()}, "complaints": self.complaints}
+        tests = {test: vars(count) for test, count in self._by_test.items()}
+        return {"tests": tests, "complaints": self.complaints, "slow traces": self._slow_traces}
 
     def merge(self, dumped: dict[str, Any]) -> None:
         """Add what another process counted by test."""
         self.complaints += dumped["complaints"]
+        self._slow_traces += dumped["slow traces"]
         for test, fields in dumped["tests"].items():
             self._by_test[test] += Count(**fields)
 

@@ -1,6 +1,8 @@
 """Checks a worker's evidence against the caller's process, and repeats there what its trace did."""
 
 import contextlib
+import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -12,6 +14,7 @@ from .._keys.fingerprint import Fingerprint
 from .._reasons import Code, Fallback
 from .._steps.values import Evidence
 
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _shown: dict[str, Any] = {}  # By file, what Python keeps in order to show a warning only once.
 
 
@@ -63,6 +66,23 @@ def warn_again(evidence: Evidence, objects: list[Any]) -> None:
             warnings.warn_explicit(message, kind, file, line, _module_of(file), _shown.setdefault(file, {}))
         except Exception as error:
             raise Fallback(Code.WARNING_RAISED, summary(error)) from error
+
+
+def would_be_heard(evidence: Evidence, objects: list[Any]) -> bool:
+    """Whether the caller's filters let one of the trace's warnings through."""
+
+    def is_heard(category: Any, message: str, file: str, line: int) -> bool:
+        kind = objects[category] if isinstance(category, int) else _category(*category)
+        # A warning that is charged to a frame outside the trace names the worker's, and so might be any module's.
+        module = None if file.startswith(_OURS) else _module_of(file)
+        for action, pattern, base, modules, number in warnings.filters:
+            if issubclass(kind, base) and (not pattern or re.match(pattern, message)):
+                is_sure = (not modules or (module and re.match(modules, module))) and number in (0, line)
+                if is_sure or (module is None and action != "ignore"):
+                    return action != "ignore"
+        return True
+
+    return any(is_heard(*warning) for warning in evidence.warnings)
 
 
 def _category(module: str, path: str) -> Any:

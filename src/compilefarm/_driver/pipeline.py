@@ -30,10 +30,10 @@ if TYPE_CHECKING:
 _Part = Generator[Here | Elsewhere, Any, Any]
 
 # A job that went local for one of these reasons would do so again, after wasting a worker.
-_REMEMBERED = frozenset(
+REMEMBERED = frozenset(
     Code[name]
     for name in """JIT_ONLY NOT_PICKLED NOT_UNPICKLED COPY_DIFFERS SIDE_EFFECTS RANDOM_STATE OUTSIDE_KEY KEY_PATHS
-    PROCESS_DEPENDENT STATE_DIFFERS WORKER_DIFFERS DEVICE_LIST RAISED CANNOT_RETURN DOES_NOT_LOAD""".split()  # noqa: SIM905
+    PROCESS_DEPENDENT STATE_DIFFERS WORKER_DIFFERS DEVICE_LIST RAISED CANNOT_RETURN DOES_NOT_LOAD SPEAKS""".split()  # noqa: SIM905
 )
 
 
@@ -248,7 +248,7 @@ def _compile(
 def _remember(batch: "Batch", plan: Plan, progress: Progress) -> None:
     """Only once the job has succeeded here, since a function that simply raises is soon mended."""
     reason = progress.result.reason
-    if plan.keyed and reason and reason.code in _REMEMBERED and progress.dependencies is not None:
+    if plan.keyed and reason and reason.code in REMEMBERED and progress.dependencies is not None:
         publish_refusal(plan.keyed.key, plan.request.label, reason, progress.dependencies, batch.store(plan.request))
 
 

@@ -19,6 +19,7 @@ import numpy as np
 from .._errors import is_out_of_memory, summary
 from .._jax import census, context, devices
 from .._jax.context import Context
+from .._jax.executable import has_foreign_calls
 from .._jax.program import Lowering
 from .._keys import dependencies, libraries, memos, packages
 from .._keys.dependencies import observe
@@ -27,16 +28,16 @@ from .._keys.parts import contrast, differences
 from .._keys.recorder import Recorder, Spoke
 from .._keys.snapshot import Observer, Snapshot
 from .._keys.target import target
-from .._keys.writes import Journal, Write
+from .._keys.writes import Journal, Write, outline
 from .._reasons import Code, Fallback, Reason
 from .._shipping import pickler
 from .._shipping.unpickling import UnpickleContext
 from .._steps.compile import compile
-from .._steps.trace import trace
-from .._steps.values import Evidence, Stopwatch, seconds_by_phase
+from .._steps.trace import essence_digest, trace
+from .._steps.values import Certificate, Evidence, Stopwatch, seconds_by_phase
 from .._storage.entry import Entry
 from .._storage.store import Store
-from .messages import Built, CallerState, Counted, Outdated, Parcel, Raised, Refused, Startup, Task
+from .messages import Built, CallerState, Counted, Lowered, Outdated, Parcel, Raised, Refused, Startup, Task
 
 
 def set_environment(wanted: dict[str, str]) -> None:
@@ -95,10 +96,10 @@ class Builder:
         if startup.devices:
             devices.stand_in_for(startup.devices)
 
-    def build(self, task: Task) -> Built | Counted | Refused | Raised | Outdated:
+    def build(self, task: Task) -> Built | Lowered | Counted | Refused | Raised | Outdated:
         self._objects, self._jobs_taken = [], self._jobs_taken + 1
         _reset_peak_memory()
-        outcome: Built | Counted | Refused | Raised
+        outcome: Built | Lowered | Counted | Refused | Raised
         try:
             if task.caller.is_remote:
                 _require_fit(task)
@@ -117,7 +118,7 @@ class Builder:
             outcome = Refused(self._unpickled.doubts[0]) if self._unpickled.doubts else self._raised(error)
         if isinstance(outcome, Refused):
             outcome = outcome._replace(dependencies=self._recorder.dependencies)
-        if not isinstance(outcome, Built | Counted):
+        if not isinstance(outcome, Built | Lowered | Counted):
             # Whatever went wrong may have left its mark on the function's objects or on this process.
             self._caller = self._parcel = None
             random.seed()
@@ -180,7 +181,7 @@ class Builder:
             options = {name: options.get(name, value) for name, value in self._context.options.items()}
         return Observer(Context(options, now.scopes, now.legacy_mesh, now.foreign), task.parcel.absent)
 
-    def _build(self, task: Task, caught: list[warnings.WarningMessage]) -> Built | Counted | Refused:
+    def _build(self, task: Task, caught: list[warnings.WarningMessage]) -> Built | Lowered | Counted | Refused:
         watch, recorder = Stopwatch(self._announce), self._recorder
         with contextlib.ExitStack() as stack:
             with watch.phase("unpack"):
@@ -197,10 +198,9 @@ class Builder:
                 recorder.state.before_job(observer.graph.installed)
                 journal = Journal(self._objects)
                 caught.clear()
-            with devices.watching_listings(self._doubt_devices), recorder.recording(task.is_silent):
-                traced = trace(
-                    self._jitted, signature, self._epochs[before.context_digest], watch, not task.only_counts
-                )
+            with devices.watching_listings(self._doubt_devices), recorder.recording(task.startup.is_silent):
+                epoch = self._epochs[before.context_digest]
+                traced = trace(self._jitted, signature, epoch, watch, not task.only_counts, task.startup.platform)
             memoised, writes = memos.held(self._objects), journal.take_back()
             self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
             self._require_replayable(writes)
@@ -222,7 +222,23 @@ class Builder:
         )
         if task.only_counts:
             return Counted(census.take(traced, packages.is_users_file), evidence, self._unsent_pages())
+        if task.only_lowers:
+            return self._certify(traced, evidence, writes)
         return self._compile(task, traced, evidence, writes, watch)
+
+    def _certify(self, lowering: Lowering, evidence: Evidence, writes: list[Write]) -> Lowered:
+        try:
+            half = self._pack(lowering.traced_half(), writes)
+        except Exception as error:
+            raise Fallback(Code.CANNOT_RETURN, summary(error)) from error
+        digests = lowering.module_digest(), essence_digest(lowering.essence())
+        certificate = Certificate(
+            *digests, half, outline(writes, self._objects), tuple(self._recorder.imported), evidence
+        )
+        return Lowered(certificate, self._unsent_pages(), self._jobs_taken == 1)
+
+    def _pack(self, convention: Any, writes: list[Write]) -> bytes:
+        return pickler.dumps((convention, list(map(tuple, writes))) if writes else convention, known=self._objects)
 
     def _compile(
         self, task: Task, lowering: Lowering, evidence: Evidence, writes: list[Write], watch: Stopwatch
@@ -233,11 +249,10 @@ class Builder:
         try:
             if artifact is None:
                 raise TypeError("XLA cannot serialize its executable")
-            contents = (convention, list(map(tuple, writes))) if writes else convention
-            artifact = artifact._replace(convention=pickler.dumps(contents, known=self._objects))
+            artifact = artifact._replace(convention=self._pack(convention, writes))
         except Exception as error:
             return Refused(Reason(Code.CANNOT_RETURN, summary(error)), compiled=not was_cached)
-        if _has_foreign_calls(artifact.program.header["custom_calls"]):
+        if has_foreign_calls(artifact.program.header["custom_calls"]):
             artifact = artifact._replace(imports=tuple(self._recorder.imported))
         watch.rename_last("reuse" if was_cached else "compile")
         notes = self._unsent_pages(), self._jobs_taken == 1, list(store.complaints), seconds_by_phase(watch.spans)
@@ -302,11 +317,6 @@ def _require_fit(task: Task) -> None:
         found["the number of devices"] = str(jax.local_device_count())
     if difference := contrast(wanted, found):
         raise Fallback(Code.MACHINE_UNFIT, difference)
-
-
-def _has_foreign_calls(custom_calls: list[str]) -> bool:
-    """Whether loading may need a module that registers a target when it is imported."""
-    return any(not target.startswith(("lapack_", "xla_", "Sharding", "mhlo.", "stablehlo.")) for target in custom_calls)
 
 
 def _reset_peak_memory() -> None:

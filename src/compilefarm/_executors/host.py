@@ -49,7 +49,8 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
 class Host:
     """This machine, as one that has workers."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_silent: bool = False) -> None:
+        self._is_silent = is_silent
         self.size, self._free, self._measured = 0, 0, -math.inf
         self._lock = threading.RLock()
         self._fork_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
@@ -64,7 +65,7 @@ class Host:
             _open.add(ours)
             with theirs, contextlib.ExitStack() as undo:
                 undo.enter_context(ours)
-                self._fork_server = launch.interpreter("fork_server", [theirs.fileno()], new_session=True), ours
+                self._fork_server = launch.interpreter("fork_server", [theirs.fileno()], True, self._is_silent), ours
                 undo.pop_all()
 
     def stop(self) -> None:

@@ -15,12 +15,16 @@ def import_path() -> list[str]:
     return [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
 
 
-def interpreter(role: str, descriptors: list[int], new_session: bool) -> subprocess.Popen[bytes]:
+def interpreter(
+    role: str, descriptors: list[int], new_session: bool, is_silent: bool = False
+) -> subprocess.Popen[bytes]:
     flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode + ["-Wignore"]
     numbers = " ".join(map(str, [os.getpid(), *descriptors]))
     return subprocess.Popen(
         [sys.executable, *flags, "-c", _BOOTSTRAP, role, numbers, *import_path()],
         stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL if is_silent else None,
+        stderr=subprocess.DEVNULL if is_silent else None,
         pass_fds=descriptors,
         env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
         # In a session of its own, it does not hear the terminal's Ctrl-C. The parent decides what that means.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._keys.parts import differences
 from .._reasons import Reason
-from .._steps.values import Artifact, Evidence
+from .._steps.values import Artifact, Certificate, Evidence
 from .._storage.entry import Entry
 
 _serial = itertools.count()
@@ -25,6 +25,8 @@ class Startup(NamedTuple):
     # The parent's devices that the worker's stand for, if it sees only some.
     devices: tuple[tuple[str, int], ...] | None
     background: bool
+    is_silent: bool = False  # Stop each trace before it prints, logs or writes a file.
+    platform: str | None = None  # The caller's, if the worker is to lower for it with only the CPU backend.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Task:
     timeout: float | None
     packages: dict[str, str]  # The installed ones that it uses, each with its description.
     kind: str  # A digest of all that it asks of a machine.
-    is_silent: bool = False  # Stop the trace before it prints, logs or writes a file.
+    only_lowers: bool = False  # Answer with a certificate, and compile nothing.
     only_counts: bool = False  # Take a census of the trace, and go no further.
 
 
@@ -81,6 +83,16 @@ class Built(NamedTuple):
     complaints: list[str]
     seconds: dict[str, float]
     peak_memory: int
+
+
+class Lowered(NamedTuple):
+    certificate: Certificate
+    pages: dict[str, Entry]
+    is_first: bool
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.certificate.evidence
 
 
 class Refused(NamedTuple):
@@ -128,7 +140,7 @@ class Lost(NamedTuple):
     """The machine went away, or the scheduler did."""
 
 
-Outcome = Built | Counted | Refused | Raised | Died | TimedOut | Lost
+Outcome = Built | Lowered | Counted | Refused | Raised | Died | TimedOut | Lost
 
 
 class Wants(NamedTuple):

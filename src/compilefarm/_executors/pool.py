@@ -53,7 +53,7 @@ _live: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
 class WorkerPool:
     """Starts workers as jobs need them. Each leaves after `linger` idle seconds, and the fork server after the last."""
 
-    def __init__(self, workers: int | None, linger: float, cluster: Any = None) -> None:
+    def __init__(self, workers: int | None, linger: float, cluster: Any = None, host: "Host | None" = None) -> None:
         self.workers, self._linger, self._keeps_fork_server = workers, linger, False
         self._is_closed, self._holds = False, 0
         self._scheduler: Scheduler[Future[Any]] = Scheduler()
@@ -62,7 +62,7 @@ class WorkerPool:
         self._running: dict[Future[Any], WorkerSlot] = {}
         self._threads: set[threading.Thread] = set()
         self._slots_in_use: Counter[Machine] = Counter()
-        self._host: Host | None = None
+        self._host = host
         self._cluster: Cluster | None = None
         self._nowhere = Nowhere(self._why_stranded)
         self._owner = os.getpid()

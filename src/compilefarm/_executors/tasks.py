@@ -12,7 +12,9 @@ import jax
 
 from .._digest import digest
 from .._errors import summary
+from .._files import working_folder
 from .._jax import context, devices, objects
+from .._jax.context import Context
 from .._keys import packages, wrappers
 from .._keys.snapshot import Observer, Snapshot
 from .._keys.target import target
@@ -47,10 +49,28 @@ def _log_levels() -> dict[str, tuple[int, bool]]:
     return {name: level for name, level in levels.items() if any(level)} | {"": (logging.root.manager.disable, False)}
 
 
-class TaskBuilder:
-    """For the jobs of one request. With `keep`, what it packs stays true if the user's arrays change later."""
+def _circumstances(context: Context) -> tuple[Any, ...]:
+    """All that a `CallerState` is made from, in a form that is quick to get."""
+    variables = dict(getattr(os.environ, "_data", os.environ))
+    return (
+        variables,
+        working_folder(),
+        sys.path[:],
+        sys.argv[:],
+        len(sys.modules),
+        sys.getrecursionlimit(),
+        _log_levels(),
+        context,
+    )
 
-    def __init__(self, observer: Observer, background: bool, keep: bool) -> None:
+
+class TaskBuilder:
+    """For the jobs of one request. With `keep`, what it packs stays true if the user's arrays change later.
+
+    It shares the caller's state with an `earlier` builder if that has not changed, so a worker need not enter it again.
+    """
+
+    def __init__(self, observer: Observer, background: bool, keep: bool, earlier: "TaskBuilder | None" = None) -> None:
         if jax.process_count() > 1:
             raise Fallback(Code.MULTI_HOST)
         if jax.default_backend() not in ("cpu", "gpu"):
@@ -59,13 +79,18 @@ class TaskBuilder:
         self._copies: dict[tuple[int, int], Any] | None = {} if keep else None
         self._startups: dict[frozenset[Any], Startup] = {}
         self._known_demands: dict[tuple[frozenset[str], frozenset[int]], tuple[dict[str, str], str]] = {}
+        self._circumstances: tuple[Any, ...] = _circumstances(observer.context)
+        if earlier and earlier._circumstances == self._circumstances:
+            self._caller: CallerState = earlier._caller
+            self._startups, self._known_demands = earlier._startups, earlier._known_demands
+            return
         try:
-            folder, packed_context = os.getcwd(), pickler.dumps(observer.context)
+            packed_context = pickler.dumps(observer.context)
         except Exception as error:
             raise Fallback(Code.NOT_PICKLED, "the caller's context", summary(error)) from error
         self._caller = CallerState(
             environment=dict(os.environ),
-            folder=folder,
+            folder=working_folder(),
             path=launch.import_path(),
             argv=list(sys.argv),
             recursion_limit=sys.getrecursionlimit(),
@@ -99,6 +124,10 @@ class TaskBuilder:
         timeout, fingerprint = request.policy.timeout and float(request.policy.timeout), keyed.snapshot.digest
         task = Task(request.label, startup, self._caller, cache, parcel, index, fingerprint, timeout, used, kind)
         return dataclasses.replace(task, only_counts=True) if only_counts else task, gpus
+
+    def let_go(self) -> None:
+        """Drop the user's objects. It can still be another's `earlier`."""
+        del self._observer, self._copies
 
     def _demands(self, modules: frozenset[str], gpus: frozenset[int], startup: Startup) -> tuple[dict[str, str], str]:
         if (modules, gpus) not in self._known_demands:

@@ -19,8 +19,10 @@ _LINGER = 0.2
 
 
 class Threads:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    """Without `most`, there is at most one for each core."""
+
+    def __init__(self, name: str, most: int = 0) -> None:
+        self._name, self._limit = name, most
         self._reset()
         atexit.register(self._finish_running_calls)
         if hasattr(os, "register_at_fork"):
@@ -35,7 +37,7 @@ class Threads:
     def submit(self, function: Callable[..., Any], *arguments: Any) -> "Future[Any]":
         future: Future[Any] = Future()
         with self._changed:
-            self._most = self._most or resources.cores()
+            self._most = self._most or self._limit or resources.cores()
             self._queue.append(functools.partial(_run, future, function, *arguments))
             self._changed.notify()
             if len(self._queue) > self._idle and len(self._threads) < self._most:

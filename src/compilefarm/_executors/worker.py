@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 from pathlib import Path
 from typing import NoReturn
 
@@ -80,6 +81,10 @@ def _tie_to(server: int) -> None:
 def _start_backend(startup: Startup, environment: dict[str, str]) -> None:
     if startup.background:
         os.nice(_BACKGROUND_NICENESS)
+    if startup.is_silent:
+        with tempfile.TemporaryFile() as unread:
+            for stream in 1, 2:
+                os.dup2(unread.fileno(), stream)
     set_environment(environment | startup.variables)
     context.prepare_worker(startup.options)
     jax.devices()

@@ -51,7 +51,11 @@ def _miss(choose: Chooser, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, bool
     if not isinstance(chosen, tuple):
         # The last value asks the dispatcher to forget this call, or it would never be fast again.
         return chosen(*args, **kwargs), None, True
-    executable, arrays = chosen
+    return answer(*chosen)
+
+
+def answer(executable: Executable, arrays: list[Any]) -> tuple[Any, Any, bool]:
+    """Run a call, and return what the dispatcher expects of its miss function."""
     results = executable.run(arrays)
     fastpath = None if capabilities.why_not("fast_call") else executable.fastpath(arrays, results)
     return executable.convention.out_tree.unflatten(results), fastpath, False

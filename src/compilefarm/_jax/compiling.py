@@ -31,17 +31,14 @@ class Program:
     def name(self) -> str:
         return str(self.module.operation.attributes["sym_name"].value).removeprefix("jit_")
 
+    @functools.cached_property
+    def module_digest(self) -> str:
+        return digest_module(self.module)
+
     def parts(self, with_names: bool = False) -> dict[str, str]:
         """What decides the executable, the target aside. Names, source locations and device numbers do not."""
-        bare, bytecode = self.module.operation, io.BytesIO()
-        with self.module.context:
-            if not with_names:
-                bare = bare.clone(ip=False).operation
-                bare.attributes["sym_name"] = ir.StringAttr.get("program")
-                passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(bare)
-            bare.write_bytecode(file=bytecode)
         return {
-            "module": digest(bytecode.getbuffer()),
+            "module": digest_module(self.module, with_names) if with_names else self.module_digest,
             "options": digest_options(self.options),
             "devices": ", ".join([self.backend.platform, *(device.device_kind for device in self.devices)]),
         }
@@ -83,6 +80,17 @@ class Program:
             or self.backend.runtime_type == "compile_only_runtime"
             or self.is_uncacheable()
         )
+
+
+def digest_module(module: Any, with_names: bool = False) -> str:
+    bare, bytecode = module.operation, io.BytesIO()
+    with module.context:
+        if not with_names:
+            bare = bare.clone(ip=False).operation
+            bare.attributes["sym_name"] = ir.StringAttr.get("program")
+            passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(bare)
+        bare.write_bytecode(file=bytecode)
+    return digest(bytecode.getbuffer())
 
 
 def digest_options(options: Any) -> str:

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import operator
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -103,6 +105,9 @@ _INERT = frozenset(
         "jax_transfer_guard_host_to_device",
     ]
 )
+_WATCHING = _names(
+    "jax_log_compiles jax_explain_cache_misses jax_dump_ir_to jax_log_checkpoint_residuals jax_no_tracing"
+)
 # JAX's own trace context leaves these out.
 _ALSO_AT_CALL_TIME = ("jax_default_prng_impl", "jax_optimization_level", "jax_memory_fitting_level")
 # A scope that lives elsewhere is still in JAX's trace context, and counts as foreign.
@@ -153,6 +158,16 @@ class Context:
     def current() -> "Context":
         if capabilities.why_not("context"):  # Then every job is left to jit, which needs none.
             return Context({}, {}, None, ())
+        global _last
+        values = [*map(_value_of, private.options.values()), *map(_value_of, _scopes().values()), _legacy_mesh()]
+        values += private.trace_context()
+        before, context = _last
+        if context is None or len(values) != len(before) or not all(map(operator.is_, values, before)):
+            _last = values, (context := Context._read())
+        return context
+
+    @staticmethod
+    def _read() -> "Context":
         known = {*private.options, *_scopes(), "axis_env_state"}
         everything = zip(private.trace_context_names(), private.trace_context(), strict=True)
         return Context(
@@ -189,6 +204,10 @@ class Context:
             holder = private.options.get(name)
             if holder is not None and holder.value != value and name not in _STARTUP:
                 jax.config.update(name, value)
+
+
+_last: tuple[list[Any], Context | None] = [], None
+_value_of = operator.attrgetter("value")
 
 
 def _legacy_mesh() -> Any:
@@ -236,6 +255,22 @@ def why_only_jit() -> Reason | None:
         if option in private.options and private.options[option].value:
             return Reason(Code.JIT_ONLY, f"{option} is on")
     return None
+
+
+def is_outermost() -> bool:
+    """Whether this thread is outside every trace and transformation."""
+    return bool(private.trace_state_clean())
+
+
+def wants_to_see_traces() -> bool:
+    """Whether an option is on under which tracing or compiling says, writes or refuses something."""
+    guards = (private.options[f"jax_transfer_guard_{way}"].value for way in ("host_to_device", "device_to_host"))
+    is_on = any(private.options[name].value for name in _WATCHING if name in private.options)
+    return (
+        is_on
+        or any(guard not in (None, "allow") for guard in guards)
+        or "--xla_dump_" in os.environ.get("XLA_FLAGS", "")
+    )
 
 
 def new_epoch() -> int:

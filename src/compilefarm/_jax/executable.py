@@ -15,6 +15,7 @@ from .objects import is_keys
 from .signature import Signature
 
 _BOUND_TO_A_PROCESS = ("xla_executable", "backend", "device_list")
+FROM_THE_TRACE = ("host_callbacks", "keepalive")
 _initialising = threading.Lock()
 
 
@@ -38,18 +39,29 @@ class CallingConvention(NamedTuple):
             fields, tuple(unloaded.device_list), options.SerializeAsString(), arguments, out_tree, constants
         )
 
+    def compiled_half(self) -> "CallingConvention":
+        fields = {name: value for name, value in self.fields.items() if name not in FROM_THE_TRACE}
+        return CallingConvention(fields, self.devices, self.options, [], None, [])
+
+    def joined(self, compiled: "CallingConvention") -> "CallingConvention":
+        return self._replace(fields=compiled.fields | self.fields, devices=compiled.devices, options=compiled.options)
+
     def essence(self) -> Any:
         """What decides the results besides the program: the arguments used, and the hoisted constants."""
         return essence(self.fields["kept_var_idx"], self.constants)
 
     def load(self, data: bytes) -> Any:
-        options = private.CompileOptions.ParseFromString(self.options)
-        options.device_assignment = private.DeviceAssignment.create(np.array([[d.id for d in self.devices]]))
-        return deserialize(data, private.DeviceList(self.devices), options, self.fields["host_callbacks"])
+        return load(data, self.devices, self.options, self.fields["host_callbacks"])
 
 
 def essence(kept: Iterable[int], constants: Iterable[Any]) -> Any:
     return sorted(kept), [c if is_keys(c) else np.array(c) for c in constants]
+
+
+def load(data: bytes, devices: tuple[Any, ...], packed_options: bytes, callbacks: Sequence[Any]) -> Any:
+    options = private.CompileOptions.ParseFromString(packed_options)
+    options.device_assignment = private.DeviceAssignment.create(np.array([[device.id for device in devices]]))
+    return deserialize(data, private.DeviceList(devices), options, callbacks)
 
 
 def deserialize(data: bytes, devices: Any, options: Any, callbacks: Sequence[Any]) -> Any:
@@ -67,6 +79,11 @@ def initialise(custom_calls: Iterable[str]) -> None:
                 private.initialize_hybrid_kernels()
         if target.startswith(("cpu_csr_", "cusparse_", "hipsparse_")):
             importlib.import_module("jax.experimental.sparse")
+
+
+def has_foreign_calls(custom_calls: Iterable[str]) -> bool:
+    """Whether loading may need a module that registers a target when it is imported."""
+    return any(not target.startswith(("lapack_", "xla_", "Sharding", "mhlo.", "stablehlo.")) for target in custom_calls)
 
 
 def is_bound_to_process(custom_calls: Iterable[str]) -> bool:

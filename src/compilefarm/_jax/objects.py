@@ -63,7 +63,7 @@ def _value_types() -> tuple[type, ...]:
 
 def parts_of(jitted: Any, with_copies: bool = False) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """A jit object's function, options and attributes. JAX starts it off with copies of its function's attributes."""
-    fields = zip(jitted._jit_info._fields, jitted._jit_info, _default_jit()._jit_info, strict=True)
+    fields = zip(jitted._jit_info._fields, jitted._jit_info, default_jit()._jit_info, strict=True)
     options = {name: ours for name, ours, usual in fields if not name.startswith("fun_") and ours != usual}
     copied = {} if with_copies else getattr(jitted._fun, "__dict__", {})
     extras = {name: extra for name, extra in vars(jitted).items() if name not in _WRAPPER_ATTRIBUTES}
@@ -77,7 +77,7 @@ def parts_of(jitted: Any, with_copies: bool = False) -> tuple[Any, dict[str, Any
 def recipe(value: Any) -> Recipe | None:
     """How to make this object again, in the form of `__reduce__`, if it is one of JAX's that needs telling."""
     kind = type(value)
-    if kind is type(_default_jit()):
+    if kind is type(default_jit()):
         function, options, extras = parts_of(value, with_copies=True)
         return make_jit, (function, options), extras or None, None, None, set_attributes
     if isinstance(value, jax.core.Tracer | jax.Ref):
@@ -117,14 +117,14 @@ def _is_jaxlibs(kind: type, name: str) -> bool:
 
 
 @functools.cache
-def _default_jit() -> Any:
+def default_jit() -> Any:
     return jax.jit(abs)
 
 
 def make_jit(function: Any, options: dict[str, Any]) -> Any:
     signature = _signature(function)
     source = jax.api_util.debug_info("jit", function, (), {}, signature=signature).func_src_info
-    info = _default_jit()._jit_info._replace(fun_sourceinfo=source, fun_signature=signature, **options)
+    info = default_jit()._jit_info._replace(fun_sourceinfo=source, fun_signature=signature, **options)
     return private.make_jit(function, info)
 
 

@@ -59,6 +59,11 @@ NAMES = {
     "user_pytrees": {"registries": "jax._src.tree_util:_all_registries"},
     # Making a jit object from its parts: its pickle loses them.
     "jit_hook": {"make_jit": "jax._src.pjit:_cpp_pjit(fun jit_info)"},
+    # Answering the misses of every jit, without our frames showing in its errors or its programs.
+    "interception": {
+        "hide_from_tracebacks": "jax._src.traceback_util:register_exclusion(path)",
+        "hide_from_locations": "jax._src.source_info_util:register_exclusion(path)",
+    },
     # Whether a backend has started, after which a fork would deadlock.
     "fork": {"backends": "jax._src.xla_bridge:_backends"},
 }

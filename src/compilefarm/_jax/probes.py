@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import types
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from .._errors import summary
-from . import calling, capabilities, compiling, context, executable, objects, portable, private, program, pytrees
+from . import calling, capabilities, compiling, context, executable, jits, objects, portable, private, program, pytrees
 from .context import Context
 from .executable import CallingConvention, Executable
 from .signature import Leaf, Signature
@@ -166,6 +167,15 @@ def _jit_hook() -> None:
     again = maker(*arguments)
     _expect(again._jit_info[:] == jitted._jit_info[:], "a jit object lost an option")
     _expect(again.eval_shape(_X, 2).shape == (2,), "a jit object did not trace")
+
+
+def _interception() -> None:
+    loaded = _loaded()
+    interceptor: Any = types.SimpleNamespace(choose=lambda jitted, args, kwargs: (loaded, list(args)))
+    _expect(jits.adopt(_sample(3), interceptor)(_X, _X)["out"].tolist() == (2 * _X).tolist(), "a call went unnoticed")
+    _expect(jits.options_of(_sample()) == jits.options_of(_sample(3)), "equal options were told apart")
+    _expect(jits.options_of(_sample()) != jits.options_of(jax.jit(abs, donate_argnums=0)), "an option went unnoticed")
+    _expect(private.hide_from_tracebacks(__file__) is private.hide_from_locations(__file__), "a file was not hidden")
 
 
 def _export() -> None:

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from .._reasons import Code, Fallback
-from .compiling import Program, Provider, providing
-from .executable import CallingConvention, essence
+from .compiling import Program, Provider, digest_module, providing
+from .executable import FROM_THE_TRACE, CallingConvention, essence
 from .signature import Signature
 
 
@@ -26,9 +26,10 @@ def trace(jitted: Any, signature: Signature) -> Any:
 class Lowering:
     """A job after lowering. Unlike `jax.stages.Lowered`, it never puts placeholders in the user's pytrees."""
 
-    def __init__(self, traced: Any) -> None:
+    def __init__(self, traced: Any, platform: str | None = None) -> None:
+        """`platform` is one to lower for whose devices this process does not have."""
         traced._in_tree = jax.tree.structure(([0] * traced.in_tree.num_leaves, {}))
-        lowered = traced.lower()
+        lowered = traced.lower(lowering_platforms=platform and (platform,))
         self._computation, self._out_tree = lowered._lowering, lowered.out_tree
         self._arguments = [(argument._aval, argument.donated) for argument in lowered.args_info[0]]
         # JAX hoists large constants as views of the user's arrays, which the user is free to change afterwards.
@@ -52,6 +53,14 @@ class Lowering:
                 unloaded = self._computation.compile({})._unloaded_executable
         convention = CallingConvention.of(unloaded, seen[0].options, self._arguments, self._out_tree, self.constants)
         return unloaded.xla_executable, convention
+
+    def module_digest(self) -> str:
+        return digest_module(self._computation.stablehlo())
+
+    def traced_half(self) -> CallingConvention:
+        """The part of the calling convention that may hold the user's objects, and needs no executable."""
+        fields = {name: self._computation.compile_args[name] for name in FROM_THE_TRACE}
+        return CallingConvention(fields, (), b"", self._arguments, self._out_tree, self.constants)
 
     def essence(self) -> Any:
         return essence(self._computation.compile_args["kept_var_idx"], self.constants)

@@ -138,13 +138,14 @@ def random_states() -> dict[str, Any]:
 class Checker:
     """Checks evidence against this process, looking at each file or variable once."""
 
-    def __init__(self) -> None:
+    def __init__(self, for_jaxs_own: bool = False) -> None:
+        self._for_jaxs_own = for_jaxs_own
         self._observe = functools.cache(observe)
         self._environment, self._argv, self._folder = _variables(), list(sys.argv), observe("cwd:")
 
     @functools.cached_property
     def _comparer(self) -> installed.Comparer:
-        return installed.comparer()
+        return installed.comparer(self._for_jaxs_own)
 
     def freeze(self, modules: Iterable[str]) -> None:
         """From now on, judge the state of these modules' packages as it is at this moment."""

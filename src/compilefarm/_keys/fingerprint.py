@@ -8,7 +8,7 @@ from typing import Any
 from .._digest import Hasher, digest, digest_parts
 from .._errors import summary
 from .._reasons import Code, Fallback
-from . import packages, recipes
+from . import libraries, packages, recipes
 from .graph import Graph, Node, Prying
 
 
@@ -23,6 +23,7 @@ class Fingerprint:
     narrowed: list[Any]  # The objects of which only some fields count.
     whole: set[int]  # The ids of the objects that it met whole.
     stand_ins: list[Any]  # Objects such as a `Function`, which count as what they hold.
+    is_jaxs_own: bool  # It reaches no code of the user's or of a library's, as with an eager operation.
 
 
 class _Part:
@@ -72,7 +73,13 @@ def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
         labelled[part.label] = digest(labelled.get(part.label, "") + part.hasher.hexdigest())
     whole = digest_parts({part.name: part.hasher.hexdigest() for part in parts} | installed)
     digests = {topic: digest("\0".join(texts)) for topic, texts in asides.items()}
-    return Fingerprint(whole, labelled | installed, objects, frozenset(modules), digests, narrowed, met, stand_ins)
+    is_own = len(parts) == len(roots) and all(
+        libraries.is_core(module.partition(".")[0]) or module.startswith(("builtins", "compilefarm"))
+        for module in modules
+    )
+    return Fingerprint(
+        whole, labelled | installed, objects, frozenset(modules), digests, narrowed, met, stand_ins, is_own
+    )
 
 
 def _node(graph: Graph, value: Any, part: _Part) -> Node:

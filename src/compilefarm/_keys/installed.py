@@ -7,6 +7,7 @@ import functools
 import marshal
 import sys
 import threading
+import time
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -74,12 +75,14 @@ class View:
         is_core, ignored = libraries.is_core(package), libraries.bookkeeping(package)
         if holder not in self._made:
             self._made[holder] = {}
-            (sketcher.outliner.watched.append if is_core else sketcher.watch)(recipes.real_dict(members))
+            if holder[1] or not is_core:
+                (sketcher.outliner.watched.append if is_core else sketcher.watch)(recipes.real_dict(members))
         made = self._made[holder]
         if new := [name for name in names if name not in made]:
             wanted = [name for name in (list(members) if holder[1] else new) if name not in ignored and name in members]
             if is_core:
-                found = sketcher.outliner.members(members, wanted)
+                sketcher.outliner.members(recipes.real_dict(members), [name for name in new if name not in members])
+                found = sketcher.outliner.members(recipes.real_dict(members), wanted)
             else:
                 found = {name: sketcher.member(name, members[name], package) for name in wanted}
                 if SOURCE in new:
@@ -124,7 +127,7 @@ class Comparer:
     """Compares pages with one view, each page once."""
 
     def __init__(self) -> None:
-        self.view = View()
+        self.view, self.checked = View(), 0.0
         self._lock = threading.Lock()
         self._pages: dict[str, tuple[Page, list[Difference]]] = {}
         self._absent: list[str] = []
@@ -199,7 +202,8 @@ def _agrees(holder: Holder, name: str, theirs: Sketch, ours: Sketch, keys: list[
     return sketches.agrees(theirs, ours, lambda key: bool(keys.append(key)))  # type: ignore[func-returns-value]
 
 
-_last: Comparer | None = None
+_BURST = 0.03  # Seconds.
+_last: dict[bool, Comparer] = {}
 
 
 def frozen_comparer(reached: frozenset[str]) -> Comparer:
@@ -208,9 +212,21 @@ def frozen_comparer(reached: frozenset[str]) -> Comparer:
     return frozen
 
 
-def comparer() -> Comparer:
-    """One that knows this process as it is now. Nearly always nothing has changed, and the last one serves."""
-    global _last
-    if _last is None or not _last.is_current():
-        _last = Comparer()
-    return _last
+def comparer(for_jaxs_own: bool = False) -> Comparer:
+    """One that knows this process as it is now. Nearly always nothing has changed, and the last one serves.
+
+    Eager operations have one to themselves, which has seen no library. A look at all of JAX's own code takes as long as
+    the rest of such a hit, so those that come in quick succession look only at the rules, which users can register.
+    """
+    last = _last.get(for_jaxs_own)
+    if (
+        last
+        and for_jaxs_own
+        and time.monotonic() < last.checked + _BURST
+        and last.view.sketcher.outliner.rules.are_current()
+    ):
+        return last
+    if last is None or not last.is_current():
+        last = _last[for_jaxs_own] = Comparer()
+    last.checked = time.monotonic()
+    return last

@@ -59,9 +59,9 @@ _BOOKKEEPING = {
     "__slotnames__ __annotations__ __annotations_cache__ __annotate_func__ __static_attributes__ _abc_impl "
     "__abstractmethods__ __dataclass_fields__ __dataclass_params__ __dict__ __weakref__ __orig_bases__ __parameters__ "
     "cache_token _hash",
-    "jax": "compile_or_get_cached _all_registries",
+    "jax": "compile_or_get_cached _all_registries _cpp_pjit _get_fastpath_data",
     "equinox": "_currently_initialising _has_dataclass_init",
-    "flax": "uuid _STATE_DICT_REGISTRY",
+    "flax": "uuid _STATE_DICT_REGISTRY update_context_stacks",  # The last is `wrappers.around_a_trace`'s concern.
     "gin": "_OPERATIVE_CONFIG",
     "multipledispatch": "_ordering",
 }
@@ -184,11 +184,14 @@ class _Ambient:
 
 numpy_printing, ambient = _Printing(), _Ambient()
 
-_CARRIED = (
+_AMBIENT = (
     State(__name__, "numpy_printing.options", empty_by_default=True),
     State(__name__, "ambient.numpy_errors", empty_by_default=True),
     State(__name__, "ambient.decimal_context", empty_by_default=True),
     State(__name__, "ambient.locale", empty_by_default=True),
+)
+_CARRIED = (
+    *_AMBIENT,
     State("flax.core.spmd", "_axis_rules.rules", empty_by_default=True),
     State("flax.configurations", "config._values"),
     State("flax.nnx.variablelib", "VARIABLE_CONTEXT.variable_hijax_stack", empty_by_default=True),
@@ -210,13 +213,13 @@ _HANDLERS = {
 }
 
 
-def current(reached: Set[str]) -> dict[State, Any]:
-    """The state of the libraries that a job reaches, and whatever is plainly switched on in any other."""
-    for state, handler in _HANDLERS.items():
+def current(reached: Set[str], is_jaxs_own: bool = False) -> dict[State, Any]:
+    """The state of the libraries that a job reaches and, unless it is all JAX's, whatever is switched on in others."""
+    for state, handler in () if is_jaxs_own else _HANDLERS.items():
         if getattr(*state.holder(), None):
             raise Fallback(Code.HANDLER, handler)
     values = {}
-    for state in _CARRIED:
+    for state in _AMBIENT if is_jaxs_own else _CARRIED:
         holder, name = state.holder()
         value = getattr(holder, name, state)
         if value is not state and (value if state.empty_by_default else state.module.partition(".")[0] in reached):

@@ -6,6 +6,7 @@ data changes from trace to trace, so an outline covers only code, constants and 
 
 import functools
 import gc
+import operator
 import re
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -20,11 +21,28 @@ _DEPTH = 4
 _HOMES = re.compile(r"([\w.]+):[\w.<>]+:\d")
 
 
+class _Lookups:
+    """What has been looked up by key, in tables that are too large to watch whole."""
+
+    def __init__(self) -> None:
+        self._tables, self._keys, self._values = list[Any](), list[Any](), list[Any]()
+
+    def get(self, table: dict[Any, Any], key: Any) -> Any:
+        self._tables.append(table)
+        self._keys.append(key)
+        self._values.append(table.get(key))
+        return self._values[-1]
+
+    def are_current(self) -> bool:
+        return all(map(operator.is_, map(dict.get, self._tables, self._keys), self._values))
+
+
 class Outliner:
     def __init__(self) -> None:
-        self.watched: list[Any] = list(rules.tables().values())  # All that it has looked into.
-        self._made: dict[int, str] = {}
+        self.watched: list[Any] = []  # All that it has looked into whole.
+        self._made: dict[int, tuple[str, Any]] = {}
         self._count, self._contents = 0, list[Any]()
+        self._variables, self.rules = _Lookups(), _Lookups()
 
     def remember(self) -> None:
         """Call this after making outlines, before anything can change."""
@@ -33,7 +51,8 @@ class Outliner:
 
     def is_current(self) -> bool:
         try:
-            return gc.get_referents(*self.watched[: self._count]) == self._contents
+            is_same = self.rules.are_current() and self._variables.are_current()
+            return is_same and gc.get_referents(*self.watched[: self._count]) == self._contents
         except Exception:  # Comparing an array with what it replaced.
             return False
 
@@ -52,15 +71,16 @@ class Outliner:
         if depth < _DEPTH:
             return self._holder(value, kind, depth - 1)
         if id(value) not in self._made:
-            self.watched.append(value)
-            self._made[id(value)] = self._holder(value, kind, depth - 1) if kind is not tuple else "tuple"
-        return self._made[id(value)]
+            if not hasattr(kind, "cache_clear"):  # What a cache holds is in no outline, and changes all the time.
+                self.watched.append(value)
+            self._made[id(value)] = self._holder(value, kind, depth - 1) if kind is not tuple else "tuple", value
+        return self._made[id(value)][0]
 
-    def members(self, namespace: Any, names: Any) -> dict[str, Any]:
+    def members(self, namespace: dict[str, Any], names: Any) -> dict[str, Any]:
         """A private variable that holds a number or None is JAX's own business, and is left out."""
         found: dict[str, Any] = {}
         for name in names:
-            value = namespace.get(name)
+            value = self._variables.get(namespace, name)
             if type(value) is FunctionType:
                 found[name] = self._function(value, 0)
             elif value is None or (type(value) in CONSTANTS and name[0] == "_" and not name.isupper()):
@@ -71,7 +91,13 @@ class Outliner:
 
     def rules_of(self, primitive: Any) -> dict[str, str]:
         self.watched.append(primitive)
-        found = {name: table[primitive] for name, table in rules.tables().items() if primitive in table}
+        for name in "impl", "abstract_eval":
+            self.rules.get(getattr(primitive, "__dict__", {}), name)
+        found = {
+            name: rule
+            for name, table in rules.tables().items()
+            if (rule := self.rules.get(table, primitive)) is not None
+        }
         outlines = {name: self.of(rule, _DEPTH - 1) for name, rule in (found | _callables(primitive)).items()}
         # Importing more of JAX adds rules for other transformations, which change nothing. These would.
         telling = [name for name, text in outlines.items() if "platform" in name or _has_users_code(text)]

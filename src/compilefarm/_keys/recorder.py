@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from .._files import working_folder
 from .._jax import context
 from .._reasons import Code, Fallback, Reason
 from . import libraries, makers, order, packages
@@ -137,7 +138,10 @@ class Recorder:
 
     @contextlib.contextmanager
     def recording(self, is_silent: bool) -> Iterator[None]:
-        """A silent trace is stopped with `Spoke` before it prints, logs, writes a file or runs a program."""
+        """A silent trace is stopped with `Spoke` before it prints, logs, writes a file or runs a program.
+
+        Its worker's standard streams must lead to a file.
+        """
         with contextlib.ExitStack() as undo:
 
             def put(owner: Any, attribute: str, value: Any) -> None:
@@ -180,10 +184,13 @@ class Recorder:
             for stream in "stdout", "stderr":
                 put(sys, stream, _Stream(getattr(sys, stream), self._speak))
             self._variables_written: set[str] = set()
-            self._folder, self._is_silent, self._recording = observe_folder(), is_silent, True
+            self._folder, self._is_silent, self._recording = working_folder(), is_silent, True
             undo.callback(setattr, self, "_recording", False)
+            written = is_silent and os.lseek(1, 0, os.SEEK_CUR)
             with self._native.counting(), self._monitor.watching():
                 yield
+            if is_silent and os.lseek(1, 0, os.SEEK_CUR) != written:  # As native code does it.
+                raise Spoke
             if self._native.were_made and any(map(_has_native_code, self._packages)):
                 self._give_up("read a file through native code")
 
@@ -331,7 +338,7 @@ class Recorder:
         elif isinstance(path, str | bytes | os.PathLike):
             name = os.fsdecode(path)
             with self._unwatched():
-                package, folder = packages.is_installed_file(name), observe_folder()
+                package, folder = packages.is_installed_file(name), working_folder()
             if package:
                 return self._read("module", package)
             names = [name]
@@ -370,16 +377,6 @@ def _has_native_code(package: str) -> bool:
     modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == package]
     files = [str(packages.namespace(module).get("__file__")) for module in modules]
     return package == "cffi" or any(file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)) for file in files)
-
-
-def observe_folder() -> str:
-    try:
-        return _getcwd()
-    except OSError:
-        return ""
-
-
-_getcwd = os.getcwd
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:

@@ -40,7 +40,7 @@ class Observer:
     def __init__(self, context: Context, absent: frozenset[str] | None = None) -> None:
         self.context, self.graph = context, KeyGraph(absent)
         self._whole_graph: KeyGraph | None = None
-        self._contexts: dict[frozenset[str], tuple[dict[libraries.State, Any], dict[str, str], str]] = {}
+        self._contexts: dict[tuple[frozenset[str], bool], tuple[dict[libraries.State, Any], dict[str, str], str]] = {}
 
     def snapshot(self, jitted: Any, signature: Signature) -> Snapshot:
         roots, graph = {"the function": jitted, "the signature": signature}, self.graph
@@ -52,13 +52,16 @@ class Observer:
             graph = self._whole_graph = self._whole_graph or KeyGraph(narrows=False)
             graph.bindings.absent, graph.installed = self.graph.bindings.absent, self.graph.installed
             found = fingerprint(graph, roots)
-        if found.modules not in self._contexts:
-            self._contexts[found.modules] = self._context_for(found.modules)
-        return Snapshot(found, *self._contexts[found.modules])
+        reach = found.modules, found.is_jaxs_own
+        if reach not in self._contexts:
+            self._contexts[reach] = self._context_for(*reach)
+        return Snapshot(found, *self._contexts[reach])
 
-    def _context_for(self, modules: frozenset[str]) -> tuple[dict[libraries.State, Any], dict[str, str], str]:
+    def _context_for(
+        self, modules: frozenset[str], is_own: bool
+    ) -> tuple[dict[libraries.State, Any], dict[str, str], str]:
         reached = packages.with_requirements(modules)
-        state = libraries.current(reached)
+        state = libraries.current(reached, is_own)
         parts = self._context_parts | {item.label: self._spell(value) for item, value in state.items()}
         parts |= {f"${name}": digest(value) for name, value in libraries.variables(reached).items()}
         return state, parts, digest_parts(parts)
@@ -67,7 +70,7 @@ class Observer:
     def _context_parts(self) -> dict[str, str]:
         global _last_context
         context, (last, parts) = self.context, _last_context
-        if context == last and not context.foreign:
+        if (context is last or context == last) and not context.foreign:
             return parts
         values = {name: value for name, value in context.options.items() if jax_context.affects_results(name)}
         values = dict(sorted((values | context.scopes).items()))

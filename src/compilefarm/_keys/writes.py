@@ -77,6 +77,12 @@ class Journal:
     def __init__(self, objects: list[Any]) -> None:
         self._before = [(target, _parts(target)) for target in {id(o): o for o in [None, *objects]}.values()]
 
+    def writes(self) -> list[Write]:
+        found = (
+            (target, kind, before[kind], now) for target, before in self._before for kind, now in _parts(target).items()
+        )
+        return [write for each in found if (write := _difference(*each))]
+
     def take_back(self) -> list[Write]:
         """What has been written since, which this undoes. A walk then shows whether anything else has changed."""
         writes, undoing = [], []
@@ -126,6 +132,21 @@ def _put(target: Any, kind: str, key: Any, value: Any) -> None:
         holder = target.owner if kind == "variable" else recipes.attributes(target)
     owner = next(base for base in type(holder).__mro__ if holder is os.environ or not recipes.is_python_class(base))
     owner.__delitem__(holder, key) if value is ABSENT else owner.__setitem__(holder, key, value)
+
+
+def outline(writes: list[Write], objects: list[Any]) -> frozenset[str]:
+    """Enough of some writes to tell whether a trace in another process made them too."""
+    places = {id(value): place for place, value in enumerate(objects)} if writes else {}
+
+    def brief(value: Any) -> str:
+        return repr(value) if type(value) in _BY_VALUE else ""
+
+    return frozenset(
+        f"{places[id(target)]} {kind} {brief(key)} {brief(value)}"
+        for target, kind, changed, _ in writes
+        if target is not None and kind != "memo"
+        for key, value in (changed.items() if type(changed) is dict else [(len(changed), None)])
+    )
 
 
 def touched(writes: Any) -> list[Any]:

@@ -6,6 +6,7 @@ It must load under whatever pytest a user has, so it uses no recent feature of p
 from __future__ import annotations
 
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -19,6 +20,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("compilefarm").addoption(
         "--compilefarm", action="store_true", help="cache every JAX compile, and list the tests that compile most"
     )
+    parser.getgroup("compilefarm").addoption(
+        "--compilefarm-retrace",
+        choices=["always", "auto", "verify"],
+        metavar="MODE",
+        help="--compilefarm, where auto skips tracing on later runs and verify checks that it could (default: always)",
+    )
     parser.addini("compilefarm_cache", "the cache folder, relative to the ini file (default: COMPILEFARM_CACHE)")
     kind: Any = "int" if int(pytest.__version__.partition(".")[0]) >= 9 else None  # From 9 on, TOML keeps its types.
     parser.addini("compilefarm_workers", "at most this many, over all xdist processes", type=kind, default=None)
@@ -26,7 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """A conftest may compile as it is imported."""
-    _set_up(early_config, getattr(early_config.known_args_namespace, "compilefarm", False))
+    _set_up(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -35,24 +42,38 @@ def pytest_configure(config: pytest.Config) -> None:
         "precompile(function, spec, timeout=None, retrace='auto', salt=None): compile in the background from "
         "collection on. The `compiled` fixture is the result.",
     )
-    _set_up(config, config.getoption("compilefarm"))  # A plugin that a conftest loads is too late for the hook above.
+    _set_up(config, config.option)  # A plugin that a conftest loads is too late for the hook above.
 
 
-def _set_up(config: pytest.Config, caches_everything: bool) -> None:
+def _set_up(config: pytest.Config, options: Any) -> None:
+    retrace = getattr(options, "compilefarm_retrace", None)
+    caches_everything = retrace or getattr(options, "compilefarm", False)
     if folder := str(config.getini("compilefarm_cache")).strip():
         base = config.inipath.parent if config.inipath else config.invocation_params.dir
         patch = pytest.MonkeyPatch()
         patch.setenv("COMPILEFARM_CACHE", str(base / os.path.expanduser(folder)))
         config.add_cleanup(patch.undo)
+    if caches_everything:
+        _trace_here_if_covered(config)
     if caches_everything and not config.pluginmanager.has_plugin("compilefarm-summary"):
         from .summary import Summary
 
-        config.pluginmanager.register(Summary(config), "compilefarm-summary")
+        config.pluginmanager.register(Summary(config, retrace or "always"), "compilefarm-summary")
+
+
+def _trace_here_if_covered(config: pytest.Config) -> None:
+    """Coverage counts only the lines that run in this process."""
+    measure = getattr(sys.modules.get("coverage"), "Coverage", None)
+    if measure and measure.current() and os.environ.get("COMPILEFARM_RETRACE") not in ("always", "verify"):
+        patch = pytest.MonkeyPatch()
+        patch.setenv("COMPILEFARM_RETRACE", "always")
+        config.add_cleanup(patch.undo)
 
 
 def _marked(config: pytest.Config) -> Marked:
     from .marked import Marked
 
+    _trace_here_if_covered(config)
     marked = config.pluginmanager.get_plugin("compilefarm-marked") or Marked(config)
     if not config.pluginmanager.is_registered(marked):
         config.pluginmanager.register(marked, "compilefarm-marked")

@@ -1,5 +1,6 @@
 """`--compilefarm`: `enable()` for the run, and one summary of it, however many processes xdist uses."""
 
+import functools
 from collections.abc import Generator
 from typing import Any
 
@@ -14,7 +15,7 @@ _MOST_LISTED = 10
 
 
 class Summary:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, retrace: str) -> None:
         try:
             store = Store(resolve_folder(None))
         except ValueError as error:
@@ -22,10 +23,9 @@ class Summary:
         self._tally, patch = Tally(), pytest.MonkeyPatch()
         # Pytest can be run from a process that goes on afterwards.
         patch.setattr(hook, "tally", self._tally)
-        patch.setattr(hook, "store", store)
         config.add_cleanup(patch.undo)
-        config.add_cleanup(hook.trim)
-        hook.use(store)
+        config.add_cleanup(functools.partial(hook.use, hook.store, hook.retrace))
+        hook.use(store, retrace)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -36,6 +36,7 @@ class Summary:
             self._tally.test = outside
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        hook.finish()
         if hasattr(session.config, "workeroutput"):
             session.config.workeroutput["compilefarm"] = self._tally.dump()
 
@@ -48,5 +49,6 @@ class Summary:
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
         if not config.option.collectonly:
             terminalreporter.write_sep("=", "tests that compile most")
-            for line in [*self._tally.costliest_tests(_MOST_LISTED), *self._tally.headline()]:
+            slow = [f"  {line}" for line in self._tally.slow_traces()]
+            for line in [*self._tally.costliest_tests(_MOST_LISTED), *self._tally.headline(), *slow]:
                 terminalreporter.write_line(printable(line))

@@ -2,10 +2,10 @@
 
 import contextlib
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._jax.executable import Executable
+from .._jax.executable import CallingConvention, Executable
 from .._jax.signature import Signature
 from .._shipping import pickler
 from .._shipping.unpickling import UnpickleContext
@@ -19,14 +19,28 @@ class Loaded(NamedTuple):
 
 
 def load(
-    artifact: Artifact, signature: Signature, known: Sequence[Any], may_make_classes: bool, out_tree: Any = None
+    artifact: Artifact,
+    signature: Signature,
+    known: Sequence[Any],
+    may_make_classes: bool,
+    out_tree: Any = None,
+    preloaded: Callable[[Any], Any] = lambda convention: None,
 ) -> Loaded:
     """`known` are the job's objects. Raises `NeedsAClass` if the artifact holds a class and none may be made."""
     for module in artifact.imports:
         with contextlib.suppress(ImportError):  # The worker may only have looked for it.
             importlib.import_module(module)
-    unpickled = pickler.loads(artifact.convention, UnpickleContext(may_make_classes=may_make_classes), known)
-    convention, writes = unpickled if type(unpickled) is tuple else (unpickled, [])
+    convention, writes = unpack(artifact.convention, known, may_make_classes)
     if out_tree is not None:
         convention = convention._replace(out_tree=out_tree)
-    return Loaded(Executable(convention.load(programs.unpack(artifact.program)), convention, signature.tree), writes)
+    loaded = preloaded(convention) or convention.load(programs.unpack(artifact.program))
+    return Loaded(Executable(loaded, convention, signature.tree), writes)
+
+
+def unpack(data: bytes, known: Sequence[Any], may_make_classes: bool) -> tuple[CallingConvention, list[Any]]:
+    """A calling convention, and the writes that were pickled with it."""
+    found = pickler.loads(data, UnpickleContext(may_make_classes=may_make_classes), known)
+    if type(found) is list:  # A worker traced it, and its caller compiled it.
+        traced, writes = unpack(found[0], known, may_make_classes)
+        return traced.joined(found[1]), writes
+    return found if type(found) is tuple else (found, [])

@@ -38,7 +38,7 @@ def look_up(keyed: Keyed, store: Store, checker: Checker, checks_state: bool = T
             missed = Reason(Code.EVICTED)
             continue
         if difference:
-            missed = Reason(Code.STATE_CHANGED, difference.label)
+            missed = Reason(Code.STATE_CHANGED, difference.label, difference.dependency)
             continue
         store.touch(functions.KIND, slot)
         return Found(Artifact(header["program"], program, entry.body(), tuple(header["imports"])), evidence)

@@ -18,8 +18,9 @@ def publish(key: str, label: str, found: Found, store: Store) -> None:
     functions.add(store, key, Entry.of(header, artifact.convention))
 
 
-def publish_refusal(key: str, label: str, reason: Reason, dependencies: dict[str, str], store: Store) -> None:
-    """Have the job go local at once, and start no worker, while these dependencies hold."""
+def publish_refusal(key: str, label: str, reason: Reason, dependencies: dict[str, str] | None, store: Store) -> None:
+    """Have the job go local at once, and start no worker, while these dependencies hold. None overrules all else."""
     refusal = {"code": reason.code.name, "subject": reason.subject, "detail": reason.detail}
     lifetime = {"version": REFUSAL_VERSION, "until": time.time() + _REFUSAL_LASTS}
-    functions.add(store, key, Entry.of({"name": label, "dependencies": dependencies, "refusal": refusal | lifetime}))
+    entry = Entry.of({"name": label, "dependencies": dependencies or {}, "refusal": refusal | lifetime})
+    functions.add(store, key, entry, is_first=dependencies is None)

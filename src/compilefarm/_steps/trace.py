@@ -13,7 +13,9 @@ from .._keys.target import program_key
 from .values import Request, Stopwatch
 
 
-def trace(jitted: Any, signature: Signature, epoch: int, watch: Stopwatch, lower: bool = True) -> Any:
+def trace(
+    jitted: Any, signature: Signature, epoch: int, watch: Stopwatch, lower: bool = True, platform: str | None = None
+) -> Any:
     """A `Lowering`, or JAX's `Traced` without `lower`. No trace from another epoch is reused."""
     with context.tracing_in(epoch), wrappers.around_a_trace(jitted):
         with watch.phase("trace"):
@@ -21,7 +23,7 @@ def trace(jitted: Any, signature: Signature, epoch: int, watch: Stopwatch, lower
         if not lower:
             return traced
         with watch.phase("lower"):
-            return Lowering(traced)
+            return Lowering(traced, platform)
 
 
 def trace_afresh(request: Request, watch: Stopwatch, lower: bool = True) -> Any:
@@ -33,5 +35,9 @@ def trace_afresh(request: Request, watch: Stopwatch, lower: bool = True) -> Any:
 
 def gives(lowering: Lowering, key: str, convention: CallingConvention) -> bool:
     """Whether a lowering would compile to this program with this calling convention."""
-    ours, theirs = (fingerprint(Graph(), {"its constants": side.essence()}).digest for side in (lowering, convention))
-    return ours == theirs and program_key(lowering.program().parts()) == key
+    is_alike = essence_digest(lowering.essence()) == essence_digest(convention.essence())
+    return is_alike and program_key(lowering.program().parts()) == key
+
+
+def essence_digest(essence: Any) -> str:
+    return fingerprint(Graph(), {"its constants": essence}).digest

@@ -114,6 +114,17 @@ class Found(NamedTuple):
     evidence: Evidence
 
 
+class Certificate(NamedTuple):
+    """What an isolated trace lowered to, when its worker is not to compile."""
+
+    module: str  # A digest.
+    essence: str  # Likewise, of the arguments used and the hoisted constants.
+    traced_half: bytes  # Of the calling convention, pickled with the writes.
+    written: frozenset[str]  # The writes in outline.
+    imports: tuple[str, ...]
+    evidence: Evidence
+
+
 class Span(NamedTuple):
     phase: str
     start: float

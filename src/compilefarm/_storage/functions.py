@@ -29,13 +29,13 @@ def page_reader(store: Store) -> Callable[[str], bytes | None]:
     return read
 
 
-def add(store: Store, key: str, entry: Entry) -> None:
+def add(store: Store, key: str, entry: Entry, is_first: bool = False) -> None:
     """Take the slot with the same dependencies, or the first free one, or the least recently used."""
 
     def is_available(slot: str) -> bool:
         held = store.read(KIND, slot)
         return held is None or held.header["dependencies"] == entry.header["dependencies"]
 
-    slots = _slots(key)
+    slots = _slots(key)[: 1 if is_first else None]
     slot = next(filter(is_available, slots), None) or min(slots, key=lambda slot: store.last_used(KIND, slot))
     store.write(KIND, slot, entry)

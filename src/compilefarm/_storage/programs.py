@@ -39,7 +39,14 @@ class Supplier:
     entry: Entry | None = None  # None if the executable cannot be serialized.
     was_cached = True
 
-    def __init__(self, store: Store, name: str, before_compiling: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        before_compiling: Callable[[], None] = lambda: None,
+        preloaded: Callable[[str, Entry | None, Program], Any] = lambda key, entry, program: None,
+    ) -> None:
+        self._preloaded = preloaded
         self._store, self._name, self._before_compiling = store, name, before_compiling
 
     def __call__(self, program: Program, key: str = "") -> Any:
@@ -57,7 +64,7 @@ class Supplier:
     def _load(self, program: Program) -> Any:
         self.entry = find(self._store, self.key)
         try:
-            return self.entry and program.load(self.entry.body())
+            return self._preloaded(self.key, self.entry, program) or (self.entry and program.load(self.entry.body()))
         except Exception:  # XLA serializes some executables that it cannot load.
             return None
 

@@ -83,11 +83,11 @@ class Store:
         if (root := self.root) is None:
             return None
         try:
-            for folder in os.path.join(root, kind), os.path.join(root, kind, key[:2]):
+            for folder in f"{root}/{kind}", f"{root}/{kind}/{key[:2]}":
                 if folder not in self._checked and not self._is_trusted(os.stat(folder)):
                     return None
                 self._checked.add(folder)
-            with open(os.path.join(root, kind, key[:2], key), "rb", buffering=0, opener=_without_blocking) as file:
+            with open(f"{folder}/{key}", "rb", buffering=0, opener=_without_blocking) as file:
                 status = os.fstat(file.fileno())
                 if not stat.S_ISREG(status.st_mode) or not self._is_trusted(status):
                     return None
@@ -100,7 +100,7 @@ class Store:
         """Mark an entry as just used."""
         if root := self.root:
             with contextlib.suppress(OSError):
-                os.utime(os.path.join(root, kind, key[:2], key))
+                os.utime(f"{root}/{kind}/{key[:2]}/{key}")
 
     def last_used(self, kind: str, key: str) -> float:
         try:

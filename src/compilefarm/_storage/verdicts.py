@@ -11,7 +11,7 @@ from .entry import Entry
 from .store import CacheOption, Store, resolve_folder
 
 _KIND = "history"
-_PROBES_VERSION = "1"  # Raise this when a probe changes, or the code that it tries.
+_PROBES_VERSION = "2"  # Raise this when a probe changes, or the code that it tries.
 
 _settling = threading.Lock()
 _is_settled = False
@@ -35,6 +35,10 @@ def settle(cache: CacheOption, warn: Callable[[str], None] = warnings.warn) -> N
                 probe(store)
         _is_settled = True
     complain(warn)
+
+
+def is_probing() -> bool:
+    return _settling.locked()
 
 
 def complain(warn: Callable[[str], None]) -> None:

@@ -1,0 +1,65 @@
+"""Five whole programs that know nothing of compilefarm, under `run --retrace auto`. Their output must not change."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from . import row
+from .suites import AT_ZERO
+
+SCRIPTS = Path(__file__).parents[1]
+OURS = ["-m", "compilefarm", "run", "--retrace", "auto"]
+
+
+def run(program, prefix, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    command = [sys.executable, *prefix, SCRIPTS / "timed.py", SCRIPTS / "programs" / f"{program}.py"]
+    started = time.perf_counter()
+    process = subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+    whole = time.perf_counter() - started
+    if process.returncode:
+        sys.exit(f"{program} failed:\n{process.stderr[-2000:]}")
+    seconds, memory = process.stderr.partition("timed:")[2].split()[:2]
+    return {"output": process.stdout, "whole": whole, "after imports": float(seconds), "memory": int(memory)}
+
+
+def measure(program, repeats):
+    runs = defaultdict(list)
+    with tempfile.TemporaryDirectory() as root:
+        theirs = {"JAX_COMPILATION_CACHE_DIR": f"{root}/theirs", **AT_ZERO}
+        run(program, [], **theirs)
+        for repeat in range(repeats):
+            ours = {"COMPILEFARM_CACHE": f"{root}/{repeat}"}
+            runs["plain"].append(run(program, []))
+            runs["first"].append(run(program, OURS, **ours))
+            runs["theirs"].append(run(program, [], **theirs))
+            runs["ahead"].append(run(program, OURS, **ours))
+            shutil.rmtree(f"{root}/{repeat}/v1/history")  # With it goes what the last run loaded.
+            runs["second"].append(run(program, OURS, **ours))
+    if len({result["output"] for results in runs.values() for result in results}) > 1:
+        sys.exit(f"{program}: the outputs differ")
+
+    def figure(name, kind):
+        return median(result[kind] for result in runs[name])
+
+    times = [figure(name, "after imports") for name in ("theirs", "second", "ahead")]
+    ratios = [times[0] / times[1], times[0] / times[2], figure("theirs", "whole") / figure("ahead", "whole")]
+    ratios += [figure("first", "whole") / figure("plain", "whole")]
+    return times, [*ratios, figure("ahead", "memory") / figure("theirs", "memory")]
+
+
+def main(options):
+    headings = ["JAX's cache", "compilefarm", "loading ahead", "speed over JAX's cache", "loading ahead"]
+    row(["program", *headings, "whole process", "first run's time over plain", "peak memory"], heading=True)
+    columns = []
+    for program in options.workloads or sorted(path.stem for path in (SCRIPTS / "programs").glob("*.py")):
+        times, ratios = measure(program, options.repeats)
+        row([program, *(f"{seconds:.2f} s" for seconds in times), *(f"{ratio:.2f}" for ratio in ratios)])
+        columns.append(ratios)
+    row(["geometric mean", "", "", "", *(f"{geometric_mean(column):.2f}" for column in zip(*columns, strict=True))])

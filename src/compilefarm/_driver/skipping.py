@@ -1,0 +1,301 @@
+"""Gives every jit in the process a function key. A hit skips the trace. On a miss JAX serves the call itself."""
+
+import contextlib
+import functools
+import itertools
+import threading
+import time
+import types
+import weakref
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from .. import _process
+from .._digest import digest
+from .._errors import is_out_of_memory, summary
+from .._jax import calling, capabilities, context, jits
+from .._jax.compiling import Program
+from .._jax.context import Context
+from .._jax.executable import CallingConvention, Executable
+from .._jax.signature import Signature
+from .._keys import libraries, writes
+from .._keys.dependencies import Checker
+from .._keys.snapshot import Observer
+from .._reasons import Code, Fallback, Reason
+from .._steps.certify import CompiledHere
+from .._steps.key import key
+from .._steps.load import load, unpack
+from .._steps.look_up import look_up
+from .._steps.publish import publish_refusal
+from .._steps.trace import essence_digest
+from .._steps.values import Artifact, Found, Keyed, Policy, Request
+from .._storage import verdicts
+from .._storage.store import Store
+from . import effects, history
+from .last_run import LastRun
+
+if TYPE_CHECKING:
+    from .certifying import Certification, Certifier
+
+# These keys promise more than those of `compile_all`: that skipping the trace changes nothing a program can see.
+_SALT = "every jit"
+_CHEAP_KEY = 0.02  # Seconds.
+_MOST_SIGNATURES = 2048  # For one function, as in JAX's own caches.
+
+
+class Listener(Protocol):
+    def settle(self) -> None: ...
+
+    def skipped(self, name: str, found: Found, seconds: float) -> None: ...
+
+    def traced(self, name: str, seconds: float, reason: Reason) -> None: ...
+
+
+class _Traced(NamedTuple):
+    """A key whose trace JAX would keep, and could use again for another call."""
+
+    key: str
+    label: str
+    digest: str
+    code: frozenset[types.CodeType]
+
+
+class _Known:
+    """What has become of one function's calls."""
+
+    def __init__(self) -> None:
+        self.executables: dict[Any, Executable | None] = {}  # None where JAX serves them.
+        self.traced: dict[Signature, _Traced] = {}
+        self.calls_in_traces = 0
+
+
+class Skipper:
+    def __init__(self, store: Store, retrace: str, listener: Listener) -> None:
+        self.store, self.last_run, self.listener = store, LastRun(store), listener
+        self._policy = Policy(store.folder or False, retrace, _SALT)
+        self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
+        self._by_code: defaultdict[types.CodeType, dict[str, _Traced]] = defaultdict(dict)
+        self._asked: set[str] = set()
+        self._certifier: Certifier | None = None
+        self._thread, self._lock = threading.local(), threading.RLock()
+        calling.clear_with_jax(self)
+
+    def cache_clear(self) -> None:
+        self._known.clear()
+        self._by_code.clear()
+
+    def forget(self, function: Any) -> None:
+        with contextlib.suppress(TypeError):
+            self._known.pop(function, None)
+
+    def choose(
+        self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Executable, list[Any]] | jits.Watcher | None:
+        if not context.is_outermost():
+            self._note_call_in_a_trace(jitted)
+            return None
+        if getattr(self._thread, "is_busy", False) or not self._may_serve() or jits.wraps_a_trace(jitted):
+            return None
+        self._thread.is_busy = True
+        try:
+            signature, arrays = Signature.of(jitted, args, kwargs)
+            known = self._known.get(jitted._fun) or self._known.setdefault(jitted._fun, _Known())
+            index = signature, context.call_context(), jits.options_of(jitted)
+            chosen: Executable | jits.Watcher | None = known.executables.get(index, known)  # type: ignore[arg-type]
+            if chosen is known:  # type: ignore[comparison-overlap]
+                chosen = self._first_call(jitted, signature, known)
+                if len(known.executables) >= _MOST_SIGNATURES:
+                    known.executables, known.traced = {}, {}
+                known.executables[index] = chosen if isinstance(chosen, Executable) else None
+        except Exception:  # JAX may well take what we cannot describe, and if it does not, its error is the one to see.
+            return None
+        finally:
+            self._thread.is_busy = False
+        return (chosen, arrays) if isinstance(chosen, Executable) else chosen
+
+    def _may_serve(self) -> bool:
+        if _process.is_unsafe_fork() or verdicts.is_probing() or not self.store.root:
+            return False
+        self.listener.settle()
+        return not (capabilities.why_not("interception") or context.why_only_jit() or context.wants_to_see_traces())
+
+    def _first_call(self, jitted: Any, signature: Signature, known: _Known) -> Executable | jits.Watcher:
+        started, now = time.perf_counter(), Context.current()
+        request = Request(history.qualified_name(jitted), jitted, signature, now, self._policy.in_force())
+        miss, observer = _Miss(self, request), Observer(now)
+        try:
+            if self.last_run.is_costly(miss.name):
+                raise Fallback(Code.COSTLY_KEY)
+            miss.keyed = keyed = key(request, observer)
+            self.last_run.begin()
+            miss.key_seconds, fingerprint = time.perf_counter() - started, keyed.snapshot.fingerprint
+            if not fingerprint.is_jaxs_own:
+                known.traced[signature] = miss.traced = self._note_trace(keyed, request.label)
+            checker = Checker(fingerprint.is_jaxs_own)
+            found = look_up(keyed, self.store, checker)
+            if isinstance(found, Found) and keyed.policy.retrace == "verify":
+                miss.expected = found
+            elif isinstance(found, Found):
+                executable = self._load(request, keyed, found)
+                self.listener.skipped(request.label, found, time.perf_counter() - started)
+                return executable
+            elif found and found.code is Code.STATE_CHANGED:  # A worker would again find it as it was imported.
+                differs = Reason(Code.STATE_DIFFERS, found.subject)
+                state = {found.detail: checker.find(found.detail, fingerprint)}
+                publish_refusal(keyed.key, request.label, differs, state, self.store)
+                miss.reason = differs
+            else:
+                miss.reason = found or miss.reason
+                miss.certification = self._certify(request, keyed, observer)
+        except Fallback as fallback:
+            miss.reason = fallback.reason
+        return miss
+
+    def _load(self, request: Request, keyed: Keyed, found: Found) -> Executable:
+        assert request.signature
+        if effects.would_be_heard(found.evidence, keyed.objects):
+            raise Fallback(Code.SPEAKS)
+
+        def preloaded(convention: CallingConvention) -> Any:
+            wanted = found.artifact.program_key, found.artifact.program, convention.devices, convention.options
+            return None if convention.fields["host_callbacks"] else self.last_run.take(*wanted)
+
+        try:
+            loaded = load(found.artifact, request.signature, keyed.objects, True, preloaded=preloaded)
+        except Exception as error:
+            raise Fallback(
+                Code.OUT_OF_MEMORY if is_out_of_memory(error) else Code.DOES_NOT_LOAD, summary(error)
+            ) from error
+        writes.replay(loaded.writes)
+        return loaded.executable
+
+    def _certify(self, request: Request, keyed: Keyed, observer: Observer) -> "Certification | None":
+        from .certifying import Certifier  # A run that only hits never pays for importing this.
+
+        with self._lock:
+            if keyed.key in self._asked:
+                return None
+            self._asked.add(keyed.key)
+            if not self._certifier or not self._certifier.is_usable:
+                self._certifier = Certifier()
+            try:
+                return self._certifier.start(request, keyed, observer, self.store)
+            except Fallback as fallback:
+                if fallback.reason.code is Code.NOT_PICKLED:
+                    publish_refusal(keyed.key, request.label, fallback.reason, {}, self.store)
+                raise
+
+    def finish(self) -> None:
+        if self._certifier:
+            self._certifier.finish()
+        self.last_run.save()
+
+    # JAX keeps a trace, and uses it again even after what it read has changed. A skipped trace is not there to be used,
+    # so the keys of a program that relies on this are withdrawn.
+
+    def _note_trace(self, keyed: Keyed, label: str) -> _Traced:
+        functions = [value for value in keyed.objects if type(value) is types.FunctionType]
+        code = frozenset(
+            f.__code__ for f in functions if not libraries.is_core(str(f.__globals__.get("__name__")).partition(".")[0])
+        )
+        traced = _Traced(keyed.key, label, keyed.snapshot.fingerprint.digest, code)
+        for each in code:
+            self._by_code[each][keyed.key] = traced
+        return traced
+
+    def _note_call_in_a_trace(self, jitted: Any) -> None:
+        try:
+            known = self._known.get(jitted._fun)
+        except TypeError:
+            return
+        if known is None or not known.traced:
+            return
+        known.calls_in_traces += 1
+        if known.calls_in_traces.bit_count() == 1:  # A look takes a walk, so they get rarer.
+            for signature, traced in list(known.traced.items()):
+                with contextlib.suppress(Exception):
+                    if Observer(Context.current()).snapshot(jitted, signature).fingerprint.digest != traced.digest:
+                        self._withdraw(known.traced.pop(signature))
+
+    def withdraw_those_before(self, traced: _Traced) -> None:
+        for code in traced.code:
+            for earlier in itertools.takewhile(
+                lambda other: other.key != traced.key, list(self._by_code[code].values())
+            ):
+                self._withdraw(earlier)
+
+    def _withdraw(self, traced: _Traced) -> None:
+        with self._certifier.publishing if self._certifier else contextlib.nullcontext():
+            if self._certifier:
+                self._certifier.withdrawn.add(traced.key)
+            publish_refusal(traced.key, traced.label, Reason(Code.TRACE_REUSED), None, self.store)
+
+
+class _Miss(jits.Watcher):
+    """A call that JAX traces and compiles."""
+
+    keyed: Keyed | None = None
+    traced: _Traced | None = None
+    expected: Found | None = None  # A hit that is to be verified.
+    certification: "Certification | None" = None
+    reason = Reason(Code.NEW)
+    key_seconds = 0.0
+
+    def __init__(self, skipper: Skipper, request: Request) -> None:
+        assert request.signature
+        self._skipper, self._request = skipper, request
+        self.name = digest(f"{request.label} {[leaf.shape for leaf in request.signature.leaves]}")
+        self._supplied: tuple[Program, Artifact, Any] | None = None
+        self._here: CompiledHere | None = None
+        self._seconds = 0.0
+
+    def __enter__(self) -> None:
+        self._journal = (
+            writes.Journal(self.keyed.objects) if self.keyed and self.traced and self.certification else None
+        )
+        self._started = time.perf_counter()
+
+    def supplied(self, program: Program, artifact: Artifact, loaded: Any, asked: float) -> None:
+        self._supplied, self._seconds = (program, artifact, loaded), asked - self._started
+
+    def saw(self, unloaded: Any, constants: list[Any]) -> None:
+        if self._supplied and self._supplied[2] is unloaded.xla_executable and (self.certification or self.expected):
+            program, artifact, _ = self._supplied
+            convention = CallingConvention.of(unloaded, program.options, [], None, constants)
+            self._here = CompiledHere(artifact, program.module_digest, convention)
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        here, keyed, label = self._here, self.keyed, self._request.label
+        if self._is_costly():
+            self._skipper.last_run.note_costly(self.name)
+        report = functools.partial(self._skipper.listener.traced, label, self._seconds)
+        if self.certification and here and keyed and not error:
+            written = writes.outline(self._journal.writes(), keyed.objects) if self._journal else frozenset()
+            withdraw = (
+                functools.partial(self._skipper.withdraw_those_before, self.traced) if self.traced else lambda: None
+            )
+            self.certification.seconds, missed = self._seconds, self.reason
+            self.certification.done.add_done_callback(lambda done: report(done.result() or missed))
+            self.certification.compare(here, written, withdraw)
+        elif self.certification:
+            self.certification.drop()
+        elif not self.expected:
+            report(self.reason)
+        elif here and keyed:
+            stored, _ = unpack(self.expected.artifact.convention, keyed.objects, True)
+            is_same = essence_digest(stored.essence()) == essence_digest(here.convention.essence())
+            if not is_same or self.expected.artifact.program_key != here.artifact.program_key:
+                raise RuntimeError(
+                    f"{label}: tracing it gives another program than the one stored under its key, so it reads "
+                    "something that the key cannot see. Run this program with --retrace always."
+                )
+
+    def _is_costly(self) -> bool:
+        """The first key of a process pays for much that later ones do not, so a slow one is timed again."""
+        limit = max(self._seconds, _CHEAP_KEY)
+        if not self._seconds or self.key_seconds < limit:
+            return False
+        started = time.perf_counter()
+        with contextlib.suppress(Fallback):
+            key(self._request, Observer(self._request.context))
+        return time.perf_counter() - started > limit

@@ -1,0 +1,121 @@
+"""A say in the calls that reach Python from any jit's C++ dispatcher: the user's, libraries' and JAX's own."""
+
+import contextlib
+import functools
+import gc
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from . import calling, objects, private
+from .executable import Executable
+
+__tracebackhide__ = True  # For pytest.
+
+
+class Watcher(contextlib.AbstractContextManager[None]):
+    """Is entered around a call that JAX serves."""
+
+    def supplied(self, program: Any, artifact: Any, loaded: Any, asked: float) -> None:
+        """The program cache has given the call an executable, which it asked for at this time."""
+
+    def saw(self, unloaded: Any, constants: list[Any]) -> None:
+        """The call has run this executable."""
+
+
+class Interceptor(Protocol):
+    def choose(
+        self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Executable, list[Any]] | Watcher | None:
+        """An executable with the call's arrays. Otherwise JAX serves the call."""
+
+    def forget(self, function: Any) -> None:
+        """A jit of this function has had its cache cleared."""
+
+
+_interceptor: Interceptor | None = None
+_thread = threading.local()
+
+
+def intercept(interceptor: Interceptor | None) -> None:
+    global _interceptor
+    _install()
+    _interceptor = interceptor
+
+
+@functools.cache
+def _install() -> None:
+    private.hide_from_tracebacks(__file__)
+    private.hide_from_locations(__file__)
+    private.replace("make_jit", lambda fun, jit_info: adopt(private.make_jit(fun, jit_info)))
+    private.replace("fastpath_data", _fastpath_data)
+    kind = type(objects.default_jit())
+    for jitted in [found for found in gc.get_objects() if type(found) is kind]:
+        if hasattr(jitted, "_jit_info"):
+            adopt(jitted)
+
+
+def adopt(jitted: Any, interceptor: Interceptor | None = None) -> Any:
+    """A jit holds its miss function inside a wrapper that filters tracebacks. Ours goes between the two."""
+    for wrapper in gc.get_referents(jitted):
+        if type(wrapper) is types.FunctionType and wrapper.__name__ == "cache_miss" and wrapper is not jitted._fun:
+            cell = (wrapper.__closure__ or ())[wrapper.__code__.co_freevars.index("fun")]
+            cell.cell_contents = functools.partial(_miss, interceptor, weakref.ref(jitted), cell.cell_contents)
+    if (clear := type(jitted).clear_cache) is not _clear_cache:  # JAX sets it again for each jit that it makes.
+        _stock["clear_cache"], type(jitted).clear_cache = clear, _clear_cache
+    return jitted
+
+
+_stock: dict[str, Callable[[Any], None]] = {}
+
+
+def _clear_cache(jitted: Any) -> None:
+    _stock["clear_cache"](jitted)
+    if _interceptor:
+        _interceptor.forget(jitted._fun)
+
+
+def _miss(own: Interceptor | None, jitted: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    interceptor = own or _interceptor
+    chosen = interceptor.choose(jitted(), args, kwargs) if interceptor else None
+    if chosen is None:
+        return stock(*args, **kwargs)
+    if isinstance(chosen, tuple):
+        return calling.answer(*chosen)
+    outer, _thread.watcher = watcher(), chosen
+    try:
+        with chosen:
+            return stock(*args, **kwargs)
+    finally:
+        _thread.watcher = outer
+
+
+def watcher() -> Watcher | None:
+    """That of this thread's innermost call."""
+    return getattr(_thread, "watcher", None)
+
+
+def _fastpath_data(executable: Any, *args: Any) -> Any:
+    if executable is not None and (watching := watcher()):
+        watching.saw(executable._unloaded_executable, args[private.parameters("fastpath_data").index("const_args") - 1])
+    return private.fastpath_data(executable, *args)
+
+
+def options_of(jitted: Any) -> tuple[Any, ...]:
+    """Equal for two jits of one function if JAX would share their traces and executables."""
+    return tuple(jitted._jit_info[2:])
+
+
+def wraps_a_trace(jitted: Any) -> bool:
+    """Whether this is an eager `scan`, `cond` or the like, whose body JAX has traced already."""
+    if not getattr(jitted._fun, "_apply_primitive", False):
+        return False
+    held = [
+        value
+        for cell in jitted._fun.__closure__
+        if type(found := cell.cell_contents) is dict
+        for value in found.values()
+    ]
+    return any("Jaxpr" in type(value[0] if type(value) is tuple and value else value).__name__ for value in held)
