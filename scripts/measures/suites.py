@@ -19,9 +19,10 @@ print([float(np.asarray(jax.lax.slice(signal, (i,), (i + 10,), (1,))).sum()) for
 """
 OPTAX = [f"optax.{part}" for part in ("losses", "schedules", "transforms", "tree_utils", "projections")]
 PYTEST = ["-m", "pytest", "-p", "no:cacheprovider", "--junitxml=outcomes.xml", "--pyargs", *OPTAX]
-PROGRAMS = {
-    "slices": (["storm.py"], ["-m", "compilefarm", "run", "storm.py"]),
-    "optax": (PYTEST, [*PYTEST, "--compilefarm"]),
+RUN = ["-m", "compilefarm", "run", "--retrace"]
+PROGRAMS = {  # As it is, and with a mode of retracing.
+    "slices": (["storm.py"], lambda mode: [*RUN, mode, "storm.py"]),
+    "optax": (PYTEST, lambda mode: [*PYTEST, "--compilefarm", "--compilefarm-retrace", mode]),
 }
 AT_ZERO = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "0"}
 
@@ -44,34 +45,27 @@ def run(folder, arguments, **variables):
 
 def measure(name, repeats):
     (plain, ours), times, outcomes = PROGRAMS[name], defaultdict(list), []
+    theirs, cache = {"JAX_COMPILATION_CACHE_DIR": "theirs", **AT_ZERO}, {"COMPILEFARM_CACHE": "ours"}
+    runs = [("their first", plain, theirs), ("our first", ours("auto"), cache)]
+    runs += [("auto", ours("auto"), cache), ("theirs", plain, theirs), ("always", ours("always"), cache)] * repeats
+    if name == "optax":
+        runs += [("auto -n2", [*ours("auto"), "-n2"], cache), ("theirs -n2", [*plain, "-n2"], theirs)]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "storm.py").write_text(STORM)
-        peers = {
-            "zero": {"JAX_COMPILATION_CACHE_DIR": "zero", **AT_ZERO},
-            "defaults": {"JAX_COMPILATION_CACHE_DIR": "d"},
-        }
-        runs = [("filling", plain, variables) for variables in peers.values()]
-        for repeat in range(repeats):
-            cache = {"COMPILEFARM_CACHE": f"ours-{repeat}"}
-            runs += [("plain", plain, {}), ("cold", ours, cache), ("warm", ours, cache)]
-            runs += [(label, plain, variables) for label, variables in peers.items()]
-        if name == "optax":
-            runs += [
-                ("xdist", [*arguments, "-n2"], {"COMPILEFARM_CACHE": "xdist"}) for arguments in (plain, ours, ours)
-            ]
         for label, arguments, variables in runs:
             seconds, outcome = run(folder, arguments, **variables)
             times[label].append(seconds)
             outcomes.append(outcome)
             if not outcome or outcome != outcomes[0]:
-                sys.exit(f"{name}: the outcomes of the {label} run differ")
-    return [median(times[label]) for label in ("plain", "cold", "warm", "zero", "defaults")]
+                sys.exit(f"{name}: the outcomes of the run `{label}` differ")
+    return {label: median(seconds) for label, seconds in times.items()}
 
 
 def main(options):
-    headings = ["plain", "cold", "warm", "JAX's cache at zero", "at its defaults", "cold time over plain"]
-    row(["program", *headings, "warm speed over plain", "over JAX's cache at zero", "at its defaults"], heading=True)
+    headings = ["first run, JAX's cache", "first run, `auto`", "JAX's cache", "`always`", "`auto`"]
+    row(["program", *headings, "speed of `always` over JAX's cache", "of `auto`", "with `-n2`"], heading=True)
     for name in options.workloads or PROGRAMS:
-        plain, cold, warm, zero, defaults = seconds = measure(name, options.repeats)
-        ratios = cold / plain, plain / warm, zero / warm, defaults / warm
-        row([name, *(f"{value:.1f} s" for value in seconds), *(f"{ratio:.2f}" for ratio in ratios)])
+        times = measure(name, options.repeats)
+        seconds = [f"{times[label]:.1f} s" for label in ("their first", "our first", "theirs", "always", "auto")]
+        ratios = [f"{times['theirs'] / times[label]:.2f}" for label in ("always", "auto")]
+        row([name, *seconds, *ratios, f"{times['theirs -n2'] / times['auto -n2']:.2f}" if "auto -n2" in times else ""])

@@ -112,7 +112,7 @@ class Certifier:
     def is_usable(self) -> bool:
         return self._pools[True].is_usable
 
-    def start(self, request: Request, keyed: Keyed, observer: Observer, store: Store) -> Certification:
+    def start(self, request: Request, keyed: Keyed, observer: Observer, store: Store, alone: bool) -> Certification:
         """Raises `Fallback` if the job cannot go to a worker."""
         fingerprint = keyed.snapshot.fingerprint
         pool = self._pools[fingerprint.is_jaxs_own]
@@ -123,7 +123,7 @@ class Certifier:
         task, _ = builder.task(request, keyed, builder.parcel([(request, keyed)]), 0, None, only_counts=False)
         builder.let_go()
         task = dataclasses.replace(task, only_lowers=True, startup=task.startup._replace(is_silent=True))
-        certification = Certification(self, task, keyed, self._needs_a_new_worker(keyed), store)
+        certification = Certification(self, task, keyed, self._needs_a_new_worker(keyed) or alone, store)
         certification.future = pool.submit(certification)
         self._pending.add(certification)
         certification.done.add_done_callback(lambda _: self._pending.discard(certification))

@@ -1,5 +1,6 @@
-"""What the last run of this script did, as hints: which executables it loaded, and which keys were not worth taking."""
+"""What the last run of this script did, as hints: which executables it loaded, and what it noted of some functions."""
 
+import contextlib
 import json
 import sys
 import threading
@@ -11,15 +12,18 @@ from .._digest import digest
 from .._executors.threads import Threads
 from .._files import working_folder
 from .._jax import devices, executable
+from .._reasons import Fallback
 from .._storage import programs
 from .._storage.entry import Entry
 from .._storage.store import Store
 from . import history
 
 # How far loading runs ahead of use. What is loaded and then not used is held for no longer than that.
-_MOST_AHEAD, _MOST_BYTES_AHEAD = 128, 64 << 20
-_MOST_REMEMBERED = 20_000
-# Each turn at the GIL delays the running program. So there is one thread, and the program's own reads the files.
+_MOST_AHEAD, _MOST_BYTES_AHEAD = 48, 32 << 20
+_OVERHEAD = 128 << 10  # Bytes that even the smallest executable takes once it is loaded.
+_MOST_REMEMBERED, _SMALL = 20_000, 1 << 16
+# Each turn at the GIL delays the running program. So there is one thread, and the program's own reads the files
+# and unpacks the small ones.
 _loader = Threads("compilefarm-load-ahead", most=1)
 
 
@@ -39,26 +43,26 @@ class LastRun:
     def __init__(self, store: Store) -> None:
         self._store, self._name, self._lock = store, _index(), threading.Lock()
         entry = store.read(history.KIND, self._name)
-        self._stored = json.loads(entry.body()) if entry else {"loads": [], "options": [], "costly": []}
+        self._stored = json.loads(entry.body()) if entry else {"loads": [], "options": [], "notes": []}
         self._loads = [_Load(*load) for load in self._stored["loads"]]
         self._places = {load.key: place for place, load in enumerate(self._loads)}
         self._ahead: dict[int, Future[Any]] = {}
-        self._next = 0
+        self._has_begun = False
         self._used: dict[str, _Load] = {}
         self._options: dict[tuple[Any, bytes], int] = {}
-        self._was_costly, self._costly = frozenset(self._stored["costly"]), set[str]()
+        self._earlier_notes, self._notes = frozenset(self._stored["notes"]), set[str]()
 
-    def is_costly(self, name: str) -> bool:
-        if name in self._was_costly:
-            self._costly.add(name)
-        return name in self._costly
+    def is_noted(self, name: str) -> bool:
+        if name in self._earlier_notes:
+            self._notes.add(name)
+        return name in self._notes
 
-    def note_costly(self, name: str) -> None:
-        self._costly.add(name)
+    def note(self, name: str) -> None:
+        self._notes.add(name)
 
     def begin(self) -> None:
         """Only once the program itself has started the backend: until then it may still change XLA's flags."""
-        if not self._next:
+        if not self._has_begun:
             with self._lock:
                 self._advance(0)
 
@@ -75,25 +79,32 @@ class LastRun:
             self._advance(place + 1)
         if future is None or future.cancel() or future.exception():
             return None
-        return future.result()[1] if future.result()[0] == addresses else None
+        earlier, _ = self._stored["options"][self._loads[place].options]
+        return future.result() if tuple(map(tuple, earlier)) == addresses else None
 
     def _advance(self, place: int) -> None:
-        for passed in [other for other in self._ahead if abs(other - place) > _MOST_AHEAD]:
-            self._ahead.pop(passed).cancel()
-        self._next, size = max(self._next, place), sum(self._loads[other].size for other in self._ahead)
-        while self._next < min(place + _MOST_AHEAD, len(self._loads)) and size < _MOST_BYTES_AHEAD:
-            load = self._loads[self._next]
-            if load.key in self._places and (entry := programs.find(self._store, load.key)):
-                self._ahead[self._next], size = _loader.submit(self._load, load, entry), size + load.size
-            self._next += 1
+        """Programs need not come in the last run's order, so what lies elsewhere is dropped only to make room."""
+        self._has_begun, wanted = True, range(place, min(place + _MOST_AHEAD, len(self._loads)))
+        for other in [other for other in wanted if other not in self._ahead and self._loads[other].key in self._places]:
+            while sum(self._loads[held].size + _OVERHEAD for held in self._ahead) > _MOST_BYTES_AHEAD:
+                if (oldest := next(iter(self._ahead))) in wanted:
+                    return
+                self._ahead.pop(oldest).cancel()
+            if entry := programs.find(self._store, self._loads[other].key):
+                with contextlib.suppress(Fallback):  # A device of the last run's may be missing.
+                    self._ahead[other] = self._load(self._loads[other], entry)
+            if other not in self._ahead:
+                del self._places[self._loads[other].key]
 
-    def _load(self, load: _Load, entry: Entry) -> tuple[Any, Any]:
+    def _load(self, load: _Load, entry: Entry) -> Future[Any]:
         addresses, options = self._stored["options"][load.options]
         used = tuple(devices.at(*address) for address in addresses)
-        return tuple(map(tuple, addresses)), executable.load(programs.unpack(entry), used, bytes.fromhex(options), [])
+        data = programs.unpack(entry) if load.size < _SMALL and not entry.header["custom_calls"] else None
+        packed = bytes.fromhex(options)
+        return _loader.submit(lambda: executable.load(data or programs.unpack(entry), used, packed, []))
 
     def save(self) -> None:
         options = [(addresses, packed.hex()) for addresses, packed in self._options]
-        body = json.dumps({"loads": list(self._used.values()), "options": options, "costly": sorted(self._costly)})
-        if (self._used or self._costly) and json.loads(body) != self._stored:
+        body = json.dumps({"loads": list(self._used.values()), "options": options, "notes": sorted(self._notes)})
+        if (self._used or self._notes) and json.loads(body) != self._stored:
             self._store.write(history.KIND, self._name, Entry.of({"name": "a run's loads"}, body.encode()))

@@ -124,7 +124,7 @@ class Skipper:
         request = Request(history.qualified_name(jitted), jitted, signature, now, self._policy.in_force())
         miss, observer = _Miss(self, request), Observer(now)
         try:
-            if self.last_run.is_costly(miss.name):
+            if self.last_run.is_noted(miss.name):
                 raise Fallback(Code.COSTLY_KEY)
             miss.keyed = keyed = key(request, observer)
             self.last_run.begin()
@@ -139,7 +139,9 @@ class Skipper:
                 executable = self._load(request, keyed, found)
                 self.listener.skipped(request.label, found, time.perf_counter() - started)
                 return executable
-            elif found and found.code is Code.STATE_CHANGED:  # A worker would again find it as it was imported.
+            elif found and found.code is Code.STATE_CHANGED and self._deserves_a_new_worker(keyed, found.detail):
+                miss.reason, miss.certification = found, self._certify(request, keyed, observer, alone=True)
+            elif found and found.code is Code.STATE_CHANGED:
                 differs = Reason(Code.STATE_DIFFERS, found.subject)
                 state = {found.detail: checker.find(found.detail, fingerprint)}
                 publish_refusal(keyed.key, request.label, differs, state, self.store)
@@ -150,6 +152,13 @@ class Skipper:
         except Fallback as fallback:
             miss.reason = fallback.reason
         return miss
+
+    def _deserves_a_new_worker(self, keyed: Keyed, state: str) -> bool:
+        """Once, for state in a module that the function does not name, since an earlier job may have read that."""
+        if state.split(":")[1] in keyed.snapshot.fingerprint.modules or self.last_run.is_noted(keyed.key):
+            return False
+        self.last_run.note(keyed.key)
+        return True
 
     def _load(self, request: Request, keyed: Keyed, found: Found) -> Executable:
         assert request.signature
@@ -169,7 +178,9 @@ class Skipper:
         writes.replay(loaded.writes)
         return loaded.executable
 
-    def _certify(self, request: Request, keyed: Keyed, observer: Observer) -> "Certification | None":
+    def _certify(
+        self, request: Request, keyed: Keyed, observer: Observer, alone: bool = False
+    ) -> "Certification | None":
         from .certifying import Certifier  # A run that only hits never pays for importing this.
 
         with self._lock:
@@ -179,7 +190,7 @@ class Skipper:
             if not self._certifier or not self._certifier.is_usable:
                 self._certifier = Certifier()
             try:
-                return self._certifier.start(request, keyed, observer, self.store)
+                return self._certifier.start(request, keyed, observer, self.store, alone)
             except Fallback as fallback:
                 if fallback.reason.code is Code.NOT_PICKLED:
                     publish_refusal(keyed.key, request.label, fallback.reason, {}, self.store)
@@ -267,7 +278,7 @@ class _Miss(jits.Watcher):
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         here, keyed, label = self._here, self.keyed, self._request.label
         if self._is_costly():
-            self._skipper.last_run.note_costly(self.name)
+            self._skipper.last_run.note(self.name)
         report = functools.partial(self._skipper.listener.traced, label, self._seconds)
         if self.certification and here and keyed and not error:
             written = writes.outline(self._journal.writes(), keyed.objects) if self._journal else frozenset()

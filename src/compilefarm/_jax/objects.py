@@ -45,6 +45,10 @@ def is_keys(value: Any) -> bool:
     return isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
+def is_option(value: Any) -> bool:
+    return isinstance(value, type(jax.default_device))
+
+
 def is_device(value: Any) -> bool:
     return isinstance(value, jax.Device)
 
@@ -103,7 +107,7 @@ def recipe(value: Any) -> Recipe | None:
         return kind, (tuple(value),)
     if kind.__name__ == "XlaMetadata":  # It caches a hash of strings, which differs from process to process.
         return kind, (value.val,)
-    if value is jax.config or isinstance(value, type(jax.default_device)):
+    if value is jax.config or is_option(value):
         return make_option, (getattr(value, "name", None),)
     return None
 

@@ -137,7 +137,7 @@ def _fast_call() -> None:
 
     def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         asked.append(len(args[0]))
-        return (loaded, list(args)) if len(args[0]) == 4 else None
+        return (loaded, list(args)) if len(args[0]) == 4 else _sample()
 
     call = calling.cpp_dispatcher(_sample(), choose)
     results = [call(a, a)["out"].tolist() for a in (_X, -_X)]

@@ -202,7 +202,7 @@ def _agrees(holder: Holder, name: str, theirs: Sketch, ours: Sketch, keys: list[
     return sketches.agrees(theirs, ours, lambda key: bool(keys.append(key)))  # type: ignore[func-returns-value]
 
 
-_BURST = 0.03  # Seconds.
+_BURST = 0.1  # Seconds.
 _last: dict[bool, Comparer] = {}
 
 

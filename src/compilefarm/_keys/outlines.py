@@ -71,7 +71,8 @@ class Outliner:
         if depth < _DEPTH:
             return self._holder(value, kind, depth - 1)
         if id(value) not in self._made:
-            if not hasattr(kind, "cache_clear"):  # What a cache holds is in no outline, and changes all the time.
+            # What a cache or an option holds is in no outline, and changes all the time.
+            if not hasattr(kind, "cache_clear") and not objects.is_option(value):
                 self.watched.append(value)
             self._made[id(value)] = self._holder(value, kind, depth - 1) if kind is not tuple else "tuple", value
         return self._made[id(value)][0]

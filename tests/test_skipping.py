@@ -1,0 +1,185 @@
+"""Unmodified programs under `--retrace auto`: the second run skips their traces, and nothing else about them changes."""
+
+import re
+import signal
+
+import psutil
+import pytest
+from sandbox import FOUR_CPUS, finished, is_running, until
+from test_plugin import PYTEST
+
+AUTO = ("-m", "compilefarm", "run", "--retrace", "auto", "main.py")
+# JAX itself says which functions it lowered.
+WATCHED = """
+    import atexit, os, sys
+    import jax, jax.numpy as jnp, numpy as np
+    x, lowered = np.array([1, 2, 3], np.float32), []
+    def note(event, seconds, fun_name="", **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"): lowered.append(fun_name.removeprefix("jit(").rstrip(")"))
+    jax.monitoring.register_event_duration_secs_listener(note)
+    atexit.register(lambda: print("lowered:", *lowered, file=sys.stderr))
+"""
+
+
+def program(box, text):
+    box.write("main.py", WATCHED + text.replace("\n        ", "\n    "))
+    return box
+
+
+def lowered(run):
+    return re.search("^lowered:(.*)", run.stderr, re.M)[1].split()
+
+
+def like_plain_jax(box, runs=2, **variables):
+    """The last of these runs."""
+    plain, *ours = box.run(**variables), *(box.run(python=AUTO, **variables) for _ in range(runs))
+    assert [run.stdout for run in ours] == [plain.stdout] * runs
+    assert plain.stdout and lowered(plain) == lowered(ours[0])
+    return ours[-1]
+
+
+def test_users_libraries_and_eager_operations_all_skip(box):
+    program(box, """
+        import equinox as eqx, functools
+        @functools.partial(jax.jit, static_argnames="power", donate_argnums=0)
+        def mine(a, power): return {"a": a**power, "weak": 1.5}
+        @eqx.filter_jit
+        def theirs(a, words): return a * len(words), words
+        def solve(a): return jnp.linalg.solve(jnp.diag(a), a)
+        def report(a): jax.debug.callback(lambda value: seen.append(float(value)), a.sum())
+        given, seen = jnp.arange(3.0), []
+        spread = jax.device_put(np.arange(4), jax.NamedSharding(jax.make_mesh((4,), ("i",)), jax.P("i")))
+        jax.jit(report)(x), jax.effects_barrier()
+        results = mine(given, power=2), mine(x, 3), theirs(x, "abc"), jax.jit(solve)(x), jnp.sin(x)[1:], spread * 2
+        print(results, given.is_deleted(), seen, results[-1].sharding, jax.random.normal(jax.random.key(0)))
+    """)  # fmt: skip
+    warm = like_plain_jax(box, **FOUR_CPUS)
+    assert lowered(warm) == []
+    assert re.search(r"0 compiles .* \d\d traces skipped", warm.stderr)
+
+
+def test_what_a_trace_says_and_writes_happens_once_in_every_run(box):
+    program(box, """
+        import logging, warnings
+        logging.basicConfig(stream=sys.stdout)
+        calls = []
+        def prints(a): print("tracing"); return a + 1
+        def logs(a): logging.warning("logged"); return a + 2
+        def warns(a): warnings.warn("careful"); return a + 3
+        def counts(a): calls.append(1); return a + 4
+        def saves(a):
+            with open("notes", "a") as file: file.write("x")
+            return a + 5
+        with warnings.catch_warnings(record=True) as caught:
+            print([jax.jit(f)(x)[0] for f in (prints, logs, warns, counts, saves) for _ in range(2)])
+        print([str(each.message) for each in caught], calls, open("notes").read())
+        os.remove("notes")
+    """)  # fmt: skip
+    names = lowered(like_plain_jax(box))
+    assert {"prints", "logs", "saves"} <= set(names) and "counts" not in names
+
+
+def test_an_edit_is_seen_and_a_slow_trace_is_named(box):
+    program(box, """
+        import time
+        GAIN = 2
+        def slow(a):
+            time.sleep(0.2)
+            return a * GAIN * float(open("gain").read())
+        print(jax.jit(slow)(x)[0])
+    """).write("gain", "1")  # fmt: skip
+    assert "slow" not in lowered(like_plain_jax(box))
+    box.write("gain", "5")
+    changed = box.run(python=AUTO)
+    assert changed.stdout == "10.0\n"
+    assert re.search(r"slow was traced for .* s: .*gain.* changed", changed.stderr)
+    box.write("main.py", (box.home / "main.py").read_text().replace("GAIN = 2", "GAIN = 3"))
+    assert box.run(python=AUTO).stdout == "15.0\n"
+
+
+def test_a_program_that_relies_on_jaxs_old_trace_gets_it(box):
+    program(box, """
+        GAIN = 2
+        @jax.jit
+        def inner(a): return a * GAIN
+        print(inner(x))
+        GAIN = 3
+        print(inner(x), jax.jit(lambda a: inner(a) + 1)(x))
+        inner.clear_cache()
+        print(inner(x))
+        GAIN = 4
+        jax.clear_caches()
+        print(inner(x))
+    """)  # fmt: skip
+    like_plain_jax(box, runs=3)
+
+
+def test_errors_are_jaxs_own(box):
+    program(box, """
+        import traceback
+        for call in lambda: jax.jit(lambda a: a.nothing)(x), lambda: jax.jit(abs)("text"), lambda: jnp.ones(2) + x:
+            try: call()
+            except Exception as error: print(traceback.format_exception(error))
+    """)  # fmt: skip
+    assert "compilefarm" not in like_plain_jax(box).stdout
+
+
+def test_verify_names_the_function_that_differs(box):
+    program(box, """
+        def unseen(a): return a * (os.getpriority(os.PRIO_PROCESS, int(os.environ["WATCHED"])) == 19)
+        print(jax.jit(unseen)(x)[0])
+    """)  # fmt: skip
+    sleeper = box.start(python=("-c", "input()"))
+    verify, watched = [word.replace("auto", "verify") for word in AUTO], {"WATCHED": str(sleeper.pid)}
+    assert box.run(python=AUTO, **watched).stdout == box.run(python=verify, **watched).stdout == "0.0\n"
+    psutil.Process(sleeper.pid).nice(19)
+    assert "RuntimeError: unseen: tracing it gives another" in box.run(python=verify, status=1, **watched).stderr
+    finished(sleeper, input="\n")
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("os._exit(3)", 3), ("os.kill(os.getpid(), 15)", -signal.SIGTERM), ("1 / 0", 1), ("raise KeyboardInterrupt", -2)],
+)
+def test_any_ending_leaves_no_process(box, ending, status):
+    program(box, f"""
+        import psutil, time
+        print(jax.jit(lambda a: a * 7)(x)[0])
+        while len(children := psutil.Process().children(recursive=True)) < 2: time.sleep(0.02)
+        print(*(child.pid for child in children), flush=True)
+        {ending}
+    """)  # fmt: skip
+    answer, *pids = box.run(python=AUTO, status=status).stdout.split()
+    assert answer == "7.0"
+    until(lambda: not any(is_running(int(pid)) for pid in pids), 10)
+
+
+def test_loading_ahead_is_only_a_hint(box):
+    program(box, """
+        print([jnp.full(size, 2.0).sum() for size in map(int, os.environ["SIZES"].split())])
+    """)  # fmt: skip
+    box.run(python=AUTO, SIZES="1 2 3 4")
+    box.entries("programs")[0].write_bytes(b"damaged")
+    assert box.run(python=AUTO, SIZES="4 9 1 3").stdout == box.run(SIZES="4 9 1 3").stdout
+
+
+SUITE = """
+    import jax, numpy as np, pytest
+    from test_it_helper import covered
+    @pytest.mark.parametrize("size", [2, 3])
+    def test_it(size):
+        assert jax.jit(covered)(np.ones(size)).sum() == 2 * size
+    @pytest.mark.precompile(covered, (np.ones(5),))
+    def test_marked(compiled):
+        assert compiled(np.ones(5)).sum() == 10
+"""
+
+
+def test_a_suite_skips_its_traces_except_under_coverage(box):
+    box.write("test_it.py", SUITE), box.write("test_it_helper.py", "def covered(a):\n    return a * 2")
+    options = "--compilefarm", "--compilefarm-retrace", "auto", "test_it.py"
+    box.run(*options, python=PYTEST)
+    assert re.search(r"0 compiles .* traces skipped", box.run(*options, "-n2", python=PYTEST).stdout)
+    for test in "test_it", "test_marked":
+        box.run(*options[:-1], f"test_it.py::{test}", python=("-m", "coverage", "run", *PYTEST))
+        box.run("--include=test_it_helper.py", "--fail-under=100", python=("-m", "coverage", "report"))
