@@ -2,7 +2,7 @@
 
 import argparse
 
-from measures import call, cli, cluster, plot, programs, ready, scale, simulation, suites
+from measures import call, cli, cluster, plot, programs, ready, remote, scale, simulation, suites
 
 MEASURES = {
     "programs": programs.main,
@@ -12,6 +12,7 @@ MEASURES = {
     "edit": ready.edit,
     "call": call.main,
     "suites": suites.main,
+    "remote": remote.main,
     "cluster": cluster.main,
     "simulation": simulation.main,
     "cli": cli.main,

@@ -1,16 +1,22 @@
 """Placement, on four CPU devices; the set-up of GPU workers, without hardware; and GPUs, where there are any."""
 
 import json
+import os
+import shutil
+import socket
 import subprocess
 import sys
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import pytest
-from checks import routes, x
-from sandbox import FOUR_CPUS, Sandbox
+from checks import routes, went, x
+from sandbox import FOUR_CPUS, Sandbox, finished
 
-from compilefarm._executors import tasks
+from compilefarm._driver import pipeline
+from compilefarm._executors import startups
+from compilefarm._jax.program import Lowering
 
 # Each is `(context, function, arguments)`.
 CASES = {
@@ -118,7 +124,7 @@ GPUS = [Gpu(0, 4), Gpu(1, 5), Gpu(2, 7)]
 
 def test_a_gpu_worker_sees_only_its_jobs_devices_and_never_preallocates(monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
-    some, every = tasks.startup({GPUS[2], GPUS[1]}, GPUS, False), tasks.startup(set(GPUS), GPUS, False)
+    some, every = startups.with_devices({GPUS[2], GPUS[1]}, GPUS, False), startups.with_devices(set(GPUS), GPUS, False)
     assert (some.options["jax_cuda_visible_devices"], some.devices) == ("5,7", (("gpu", 1), ("gpu", 2)))
     assert (every.options["jax_cuda_visible_devices"], every.devices) == ("all", None)
     assert {startup.variables["XLA_PYTHON_CLIENT_PREALLOCATE"] for startup in (some, every)} == {"false"}
@@ -127,12 +133,12 @@ def test_a_gpu_worker_sees_only_its_jobs_devices_and_never_preallocates(monkeypa
 def test_a_worker_that_sees_one_device_stands_in_for_the_parents(box):
     """CPU devices play the GPUs: the worker has one, which it numbers 0, for the parent's device 2."""
     box.script("""
-        from compilefarm._executors import tasks
-        real = tasks.startup
+        from compilefarm._executors import startups
+        real = startups.with_devices
         def narrowed(*arguments):
             startup = real(*arguments)
             return startup._replace(options=startup.options | {"jax_num_cpu_devices": 1}, devices=(("cpu", 2),))
-        tasks.startup = narrowed
+        startups.with_devices = narrowed
         jax.config.update("jax_num_cpu_devices", 4)
         given = jax.device_put(x, jax.devices()[2])
         counters = [lambda a: a * jax.device_count(), lambda a: a * len(jax.local_devices())]
@@ -144,18 +150,94 @@ def test_a_worker_that_sees_one_device_stands_in_for_the_parents(box):
     """).run()
 
 
-def test_a_device_that_a_worker_cannot_open_sends_the_job_here(farm, monkeypatch):
-    real = tasks.startup
-    monkeypatch.setattr(tasks, "startup", lambda *args: real(*args)._replace(options={"jax_platforms": "rocm"}))
+def test_a_device_that_a_worker_cannot_open_is_compiled_for_here_and_then_cached(farm, monkeypatch):
+    real = startups.with_devices
+    monkeypatch.setattr(startups, "with_devices", lambda *args: real(*args)._replace(options={"jax_platforms": "rocm"}))
     function = farm.compile_all(abs, (x,))
-    assert routes(function) == ["local"] and "could not open the device" in function.reports[0].reason
+    assert routes(function) == ["local"] and "cannot open the device" in function.reports[0].reason
+    went(farm.compile_all(abs, (x,)), "cached")
 
 
-@pytest.mark.parametrize(("name", "value", "words"), [("default_backend", "tpu", "TPU"), ("process_count", 2, "hosts")])
-def test_tpus_and_several_hosts_get_no_worker(farm, monkeypatch, name, value, words):
-    monkeypatch.setattr(jax, name, lambda: value)
-    function = farm.compile_all(abs, (x,))
-    assert routes(function) == ["local"] and words in function.reports[0].reason
+def test_compiling_here_keeps_callbacks_classes_shardings_and_writes(box):
+    box.script("""
+        import typing, xla_log
+        class Pair(typing.NamedTuple):
+            first: jax.Array
+            second: jax.Array
+        seen, traces = [], []
+        def f(a):
+            jax.debug.callback(lambda value: seen.append(float(value)), a.sum())
+            return Pair(jnp.linalg.inv(jnp.diag(a)), a * jax.device_count() * len(jax.default_backend()))
+        spread = jax.device_put(np.arange(1, 5.0), jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[::-1]), "i"), jax.P("i")))
+        function = cf.compile_all(f, [(x,), (spread,)], wait=sys.argv[2] == "wait").wait()
+        went(function, sys.argv[1])
+        went(cf.compile_all(lambda a: traces.append(1), (x,)), sys.argv[1])
+        assert traces == [1] and set(signers("compilers")) <= {os.getpid()}
+        for given in x, spread:
+            identical(function(given), jax.jit(f)(given))
+        jax.effects_barrier()
+        assert seen == [6, 6, 10, 10]
+        os.remove("compilers")
+    """)
+    for arguments in ("local", "no"), ("cached", "wait"):
+        box.run(*arguments, COMPILEFARM_COMPILE="here", **FOUR_CPUS)
+
+
+def test_a_trace_that_differs_in_the_worker_is_not_published(farm, monkeypatch):
+    def f(a):
+        return a + os.getpgrp()
+
+    monkeypatch.setenv("COMPILEFARM_COMPILE", "here")
+    reports = [farm.compile_all(f, (x,)).reports[0] for _ in range(2)]
+    assert [(report.route, report.code) for report in reports] == [
+        ("local", "traces_differ"),
+        ("retraced", "traces_differ"),
+    ]
+    monkeypatch.setenv("COMPILEFARM_COMPILE", "there")
+    with pytest.raises(ValueError, match="COMPILEFARM_COMPILE: 'there' is not a choice"):
+        farm.compile_all(abs, (x,))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_worker_lowers_for_a_platform_that_it_does_not_have(farm, monkeypatch, platform):
+    def f(a):
+        return jnp.linalg.cholesky(jnp.diag(jnp.cumsum(a))), jax.random.normal(jax.random.key(0))
+
+    certificates = []
+    monkeypatch.setenv("COMPILEFARM_COMPILE", "here")
+    monkeypatch.setattr(jax.export, "default_export_platform", lambda: platform)
+    monkeypatch.setattr(pipeline, "certified", lambda certificate, here: certificates.append(certificate))
+    farm.compile_all(f, (x,))
+    digests = [Lowering(jax.jit(f).trace(x), name).module_digest() for name in (platform, "cpu")]
+    assert certificates[0].module == digests[0] != digests[1]
+
+
+@pytest.mark.parametrize(
+    ("backend", "preallocate", "words"),
+    [("tpu", "false", "a TPU"), ("gpu", "true", "preallocated"), ("gpu", "false", "None")],
+)
+def test_when_compiling_here_is_chosen_by_itself(monkeypatch, backend, preallocate, words):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", preallocate)
+    assert words in str(startups.why_compile_here(has_cluster=False))
+
+
+def test_two_hosts_compile_here_and_are_then_cached(box):
+    box.script("""
+        rank, address = int(sys.argv[1]), sys.argv[2]
+        import functools, jaxlib._jax as native
+        native.make_gloo_tcp_collectives = functools.partial(native.make_gloo_tcp_collectives, hostname="127.0.0.1")
+        jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate")
+        spread = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), "i"), jax.P("i"))
+        given = jax.make_array_from_process_local_data(spread, x * (rank + 1))
+        double, own = cf.compile_all([lambda a: a + a.sum(), lambda a: a + jax.process_index()], [(given,), (x,)])
+        print(*routes(double), double(given).addressable_data(0)[0], own(x)[0])
+    """)
+    for route in "local", "cached":
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        hosts = [box.start(rank, address) for rank in range(2)]
+        assert [finished(host).stdout.splitlines()[-1] for host in hosts] == [f"{route} 19.0 1.0", f"{route} 20.0 2.0"]
 
 
 @pytest.mark.gpu
@@ -179,5 +261,7 @@ def test_on_real_gpus(box):
         jax.effects_barrier()
         assert len(seen) == 2 * len(arguments)
     """)
-    box.run("worker", "retraced", JAX_PLATFORMS="", XLA_PYTHON_CLIENT_MEM_FRACTION="0.5")
+    box.run("worker", "retraced", JAX_PLATFORMS="", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    shutil.rmtree(box.cache)
+    box.run("local", "retraced", JAX_PLATFORMS="")
     box.run("cached", JAX_PLATFORMS="")

@@ -81,9 +81,10 @@ def test_another_threads_registration_goes_through_while_a_class_is_made():
     assert jax.tree.leaves(node()) == []
 
 
-def test_on_several_hosts_the_local_route_leaves_the_compile_to_jax(tmp_path, monkeypatch):
+def test_hosts_that_compile_together_leave_the_compile_to_jax(tmp_path, monkeypatch):
     went(cf.compile_all(lambda a: a * 7, (x,), workers=0, cache=tmp_path), "local")
     went(cf.compile_all(lambda a: a * 7, (x,), workers=0, cache=tmp_path), "retraced")
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    function = cf.compile_all(lambda a: a * 7, (x,), workers=0, cache=tmp_path)
+    with jax._src.config.share_binary_between_hosts(True):
+        function = cf.compile_all(lambda a: a * 7, (x,), workers=0, cache=tmp_path)
     assert (function(x)[0], routes(function)) == (7, ["local"])

@@ -188,6 +188,7 @@ def test_ctrl_c_stops_the_workers_and_keeps_what_was_done(box):
     box.script("""
         import psutil, signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        __import__("gc").disable()  # Python drops an interrupt that lands in JAX's callback for the collector.
         def slow(a):
             sign()
             time.sleep(600)

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from compilefarm._executors import resources
-from compilefarm._executors.scheduler import WORKERS_PER_GPU, Needs, Scheduler, Urgency, Vacancy
+from compilefarm._executors.scheduler import Needs, Scheduler, Urgency, Vacancy
 
 PLENTY = 1 << 50
 
@@ -88,9 +88,9 @@ def test_a_wanted_job_that_was_postponed_is_tried_again_as_soon_as_another_ends(
 def test_a_busy_gpu_holds_back_only_its_own_jobs():
     first, second = Needs(gpus=frozenset([0])), Needs(gpus=frozenset([1]))
     scheduler = filled(a=first, b=first, c=first, d=second, e=Needs(gpus=frozenset([0, 1])), f=Needs())
-    assert (WORKERS_PER_GPU, drain(scheduler)) == (2, "abdf")
+    assert drain(scheduler) == "adf"
     scheduler.finish("a")
-    assert drain(scheduler) == "c"
+    assert drain(scheduler) == "b"
 
 
 def test_guesses_leave_a_worker_free():

@@ -3,6 +3,7 @@
 ENTRY_VERSION = 1
 BUNDLE_VERSION = 2
 PICKLE_VERSION = 1
+REMOTE_VERSION = 1
 # Raise one of these when a change could make an old key stand for something else. A new version of the function key
 # costs each job one trace. A new version of the program key costs it a compile.
 FUNCTION_KEY_VERSION = "2"

@@ -29,9 +29,10 @@ class Code(enum.Enum):
     # Why no worker got it.
     WORKERS_OFF = "workers is 0"
     INSIDE_WORKER = "it was requested inside a worker"
-    NO_INTERPRETER = "workers need a Python interpreter on a POSIX system"
+    NO_INTERPRETER = "this process has no Python interpreter to start"
+    COMPILE_HERE = "COMPILEFARM_COMPILE is here"
     MULTI_HOST = "the job spans several hosts, and a worker cannot join them"
-    EXCLUSIVE_DEVICE = "a second process cannot open a {subject}"
+    EXCLUSIVE_DEVICE = "a worker cannot open {subject}"
     NOT_PICKLED = "{subject} cannot be pickled ({detail})"
     WORKER_FAILED = "a worker {subject}"
     # Why a worker's answer would not be the caller's.

@@ -20,7 +20,7 @@ from .._jax import capabilities, context, objects, portable
 from .._jax.context import Context
 from .._jax.signature import parameter_defaults, parameter_names
 from .._keys import wrappers
-from .._keys.target import target
+from .._keys.target import is_ours, target
 from .._reasons import Fallback
 from .._shipping import pickler
 from .._steps.trace import gives, trace_afresh
@@ -187,8 +187,8 @@ def load(path: _Path) -> dict[str, Function[..., Any]]:
             wanted.append((function, entry, variant, Shipped(request, artifact, (), variant.out_tree)))
     if capabilities.lacking(*context.SERVING):
         return functions
-    here = target(), _placement(Context.current())
-    fitting = [item for _, entry, _, item in wanted if (manifest["target"], entry["placement"]) == here]
+    here = _placement(Context.current()) if is_ours(manifest["target"]) else None
+    fitting = [item for _, entry, _, item in wanted if here is not None and entry["placement"] == here]
     loaded = dict(zip(map(id, fitting), load_all(fitting), strict=True))
     for x64 in False, True:
         with jax.enable_x64(x64):

@@ -65,7 +65,6 @@ class _Hook:
 
     def _provide(self, program: "Program") -> Any:
         from .._jax import capabilities, compiling, jits
-        from .._keys.target import program_key
         from .._storage import programs
 
         store, started = self.store, time.perf_counter()
@@ -73,11 +72,15 @@ class _Hook:
         try:
             if store is None or store.root is None or capabilities.why_not("program_cache") or program.needs_jax():
                 return self._leave_to_jax()
-            name, key = program.name, program_key(program.parts(compiling.wants_names_in_keys()))
+            name, with_names = program.name, compiling.wants_names_in_keys()
+            program.parts()
         except Exception:  # JAX may well compile what we cannot describe.
             return self._leave_to_jax()
         supplier = programs.Supplier(store, name, preloaded=self._preloaded)
-        loaded, built_in = supplier(program, key), None
+        loaded, built_in = supplier(program, with_names), None
+        key = supplier.key
+        if supplier.entry and not supplier.was_cached:
+            store.share(programs.KIND, key)
         if supplier.entry and supplier.was_cached:
             built_in = supplier.entry.header["seconds"]
             compiling.serialize_as(loaded, lambda: _stored_bytes(store, key, name))

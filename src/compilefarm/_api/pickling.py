@@ -17,7 +17,7 @@ from .._jax.context import SERVING
 from .._keys.bindings import Bindings
 from .._keys.fingerprint import Fingerprint, fingerprint
 from .._keys.graph import Graph
-from .._keys.target import target
+from .._keys.target import is_ours, target
 from .._reasons import Fallback
 from .._shipping import pickler
 from .._shipping.unpickling import Adopt, UnpickleContext
@@ -117,7 +117,7 @@ def _arrive(name: str, attempts: list[dict[str, Any]]) -> tuple[Any, list[Any]]:
     """
     failure: Exception | None = None
     for attempt in attempts:
-        if "target" in attempt and attempt["target"] != target():
+        if "target" in attempt and not is_ours(attempt["target"]):
             continue
         for adopt in Adopt.EVERYTHING, Adopt.CLASSES:
             try:

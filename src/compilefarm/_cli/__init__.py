@@ -76,13 +76,16 @@ def _parser() -> argparse.ArgumentParser:
 
     upkeep = commands.add_parser("cache", parents=[cache], help="look after the cache")
     actions = upkeep.add_subparsers(dest="action", required=True, metavar="ACTION")
-    actions.add_parser("info", parents=[cache], help="its folder, size and cap")
+    actions.add_parser("info", parents=[cache], help="its folder, size and cap, and the remote")
     actions.add_parser("list", parents=[cache], help="its entries, most recently used first")
     actions.add_parser("verify", parents=[cache], help="check every entry, and fail if one is damaged")
     prune = actions.add_parser("prune", parents=[cache], help="remove the least recently used entries")
     prune.add_argument("--max-size", metavar="SIZE", help="such as 500MB (default: the cap)")
     prune.add_argument("--older-than", metavar="AGE", help="also remove what has not been used for, say, 30d or 12h")
     actions.add_parser("clear", parents=[cache], help="remove every entry")
+    keygen = actions.add_parser("keygen", help="write a secret key for signing entries, and print its public key")
+    keygen.add_argument("path", metavar="PATH")
+    actions.add_parser("push", parents=[cache], help="upload what it holds to COMPILEFARM_REMOTE")
     return parser
 
 

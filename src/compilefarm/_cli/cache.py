@@ -12,6 +12,7 @@ from .._storage import eviction
 from .._storage.entry import Damaged, Entry
 from .._storage.sizes import format_size, parse_size
 from .._storage.store import CacheOption, Store, resolve_folder
+from . import sharing
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _AGE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) *(s(?:ec|econd)?|m(?:in|inute)?|h(?:our)?|d(?:ay)?|w(?:eek)?)s?", re.ASCII)
@@ -25,6 +26,8 @@ def open_store(cache: CacheOption) -> Store:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.action == "keygen":
+        return sharing.keygen(options.path)
     store = open_store(options.cache)
     assert store.folder
     root = os.path.join(store.folder, f"v{ENTRY_VERSION}")
@@ -41,6 +44,8 @@ def run(options: argparse.Namespace) -> int:
             _list(root)
         case "verify":
             return _verify(root)
+        case "push":
+            return sharing.push(store)
         case "prune":
             _remove(store, root, *_limits(store, options))
         case _:
@@ -59,8 +64,8 @@ def _info(store: Store, root: str) -> None:
     for kind in eviction.KINDS:
         sizes = [file.size for file in files if file.kind == kind]
         print(f"{kind:10}{len(sizes)} ({format_size(sum(sizes))})")
-    for complaint in store.complaints:
-        print(printable(complaint))
+    for line in [*sharing.description(store), *store.new_complaints()]:
+        print(printable(line))
 
 
 def _entries(root: str) -> Iterator[tuple[eviction.File, Entry | str]]:

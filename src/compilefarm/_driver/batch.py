@@ -108,7 +108,7 @@ class Batch:
         """Those of the jobs that could not be started at once."""
         observer, plans, all_hit = Observer(self.jobs[0].request.context), {}, not self.purpose.only_counts
         for job in self.jobs:
-            plans[job] = plan = self._plan(job.request, observer)
+            plans[job] = plan = self._plan(job.request, observer, may_fetch=True)
             all_hit &= bool(plan.found) and plan.request.policy.retrace == "auto"
             self.may_change_objects |= not all_hit
             if all_hit and plan.found and plan.found.evidence.has_writes and self.purpose.loads:
@@ -117,6 +117,15 @@ class Batch:
                 self._wait_for(list(plans))
                 observer, plans = Observer(observer.context), {}
             elif all_hit and plan.found and len(plan.found.artifact.program.packed) > _LARGE:
+                self._start({job: plans.pop(job)})
+        for job in [job for job, plan in plans.items() if plan.fetch]:
+            plans[job] = plan = self._look_up(plans[job])
+            if (
+                plan.found
+                and self.purpose.loads
+                and not self.purpose.only_counts
+                and plan.request.policy.retrace == "auto"
+            ):
                 self._start({job: plans.pop(job)})
         self.absent = frozenset(observer.graph.bindings.absent)
         return self._with_orders(plans, observer)
@@ -132,17 +141,32 @@ class Batch:
             self.checker.freeze({module for keyed in keys for module in keyed.snapshot.fingerprint.modules})
         return plans | with_orders(self, observer, for_workers)
 
-    def _plan(self, request: Request, observer: Observer, watch: Stopwatch | None = None) -> Plan:
-        plan, store = Plan(request, watch or Stopwatch(), self._changes), self.store(request)
+    def _plan(
+        self, request: Request, observer: Observer, watch: Stopwatch | None = None, may_fetch: bool = False
+    ) -> Plan:
+        plan = Plan(request, watch or Stopwatch(), self._changes)
         try:
             with plan.watch.phase("key"):
                 keyed = key(request, observer)
-                plan = plan._replace(keyed=keyed, request=request._replace(policy=keyed.policy))
+        except Fallback as fallback:
+            return plan._replace(reason=fallback.reason)
+        return self._look_up(plan._replace(keyed=keyed, request=request._replace(policy=keyed.policy)), may_fetch)
+
+    def _look_up(self, plan: Plan, may_fetch: bool = False) -> Plan:
+        """A miss may start a fetch from the remote. Looking it up again waits for that."""
+        request, keyed, store = plan.request, plan.keyed, self.store(plan.request)
+        assert keyed
+        try:
+            with plan.watch.phase("key"):
+                if plan.fetch:
+                    plan.fetch.result()
                 found = look_up(keyed, store, self.checker)
         except Fallback as fallback:
             return plan._replace(keyed=None, reason=fallback.reason)
         if isinstance(found, Found):
             return plan._replace(found=found)
+        if may_fetch and store.remote:
+            return plan._replace(fetch=store.remote.fetch(store, functions.KIND, keyed.key))
         obstacle = self.pool.why_no_workers or capabilities.lacking("jit_hook")
         if not obstacle and not self.purpose.forbid:
             self.pool.warm_up()
@@ -158,7 +182,7 @@ class Batch:
         self, job: Job, plan: Plan, progress: Progress, may_block: bool = True
     ) -> Generator[Here | Elsewhere, Any, Progress]:
         """A job that outlives its farm keeps its task, and goes on when someone wants it."""
-        self.went_to_workers, dispatch = True, functools.partial(self._dispatch, job, plan, progress)
+        self.went_to_workers, dispatch = True, functools.partial(self.dispatch, job, plan, progress)
         future = dispatch() if may_block else (yield Here(dispatch))
         while True:
             try:
@@ -168,12 +192,12 @@ class Batch:
             else:
                 return arrived
 
-    def _dispatch(self, job: Job, plan: Plan, progress: Progress) -> "Future[Progress]":
+    def dispatch(self, job: Job | None, plan: Plan, progress: Progress) -> "Future[Progress]":
         from .dispatch import Dispatch
 
         if not self.pool.is_usable:
             self.pool = pools.shared(self.pool.workers)
-        return self.pool.submit(Dispatch(self, plan, progress, functools.partial(self._driver.note_stage, job)))
+        return self.pool.submit(Dispatch(self, plan, progress, lambda stage: self._driver.note_stage(job, stage)))
 
     def page_reader(self, request: Request) -> Callable[[str], bytes | None]:
         stored = functions.page_reader(self.store(request))

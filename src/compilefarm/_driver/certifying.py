@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import dataclasses
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ from .._executors.machines import WorkerSlot
 from .._executors.messages import Lowered, Outcome, Raised, Refused, Task
 from .._executors.pool import WorkerPool
 from .._executors.scheduler import Needs, Urgency
-from .._executors.tasks import TaskBuilder
+from .._executors.tasks import TaskBuilder, lowering_only
 from .._keys import packages
 from .._keys.snapshot import Observer
 from .._reasons import Code, Fallback, Reason
@@ -122,7 +121,7 @@ class Certifier:
         builder = self._builder = TaskBuilder(observer, background=True, keep=True, earlier=self._builder)
         task, _ = builder.task(request, keyed, builder.parcel([(request, keyed)]), 0, None, only_counts=False)
         builder.let_go()
-        task = dataclasses.replace(task, only_lowers=True, startup=task.startup._replace(is_silent=True))
+        task = lowering_only(task, is_silent=True)
         certification = Certification(self, task, keyed, self._needs_a_new_worker(keyed) or alone, store)
         certification.future = pool.submit(certification)
         self._pending.add(certification)

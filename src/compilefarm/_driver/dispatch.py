@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._errors import printable, summary
+from .._executors.host import HostSlot
 from .._executors.machines import WorkerSlot
-from .._executors.messages import Built, Counted, Died, Lost, Outcome, Raised, Refused, TimedOut
+from .._executors.messages import Built, Counted, Died, Lost, Lowered, Offer, Outcome, Raised, Refused, TimedOut, Wants
 from .._executors.pool import Next
 from .._reasons import Code, Fallback, Reason
 from .._shipping import pickler
@@ -16,6 +17,7 @@ from .._shipping.unpickling import UnpickleContext
 from .._steps.look_up import look_up
 from .._steps.publish import publish, publish_refusal
 from .._steps.values import Evidence, Found, Result, Span
+from .._storage import programs
 from .._storage.sizes import format_size
 from . import history
 from .pipeline import Plan, Progress
@@ -45,7 +47,7 @@ class Dispatch:
     def attempt(self, slot: WorkerSlot) -> Next | Progress:
         self._first_attempt = self._first_attempt or time.monotonic()
         try:
-            if self._task.only_counts:
+            if self._task.only_counts or self._task.startup.platform:
                 return self._build(slot)
             with self._store.lock(self._keyed.key, wait=False) as is_ours:
                 if not is_ours and time.monotonic() - self._first_attempt < (self._task.timeout or float("inf")):
@@ -75,7 +77,11 @@ class Dispatch:
 
     def _build(self, slot: WorkerSlot) -> Next | Progress:
         self._began = None
-        outcome = slot.run(self._task, self._note_stage, fresh=self._has_killed_a_worker or self._wants_a_new_worker)
+        outcome: Any = slot.run(self._task, self._note_stage, self._has_killed_a_worker or self._wants_a_new_worker)
+        if isinstance(outcome, Wants):
+            assert isinstance(slot, HostSlot)
+            self._store.fetch_program(outcome.program_key)
+            outcome = slot.tell(Offer(programs.find(self._store, outcome.program_key)), self._note_stage)
         self._batch.pages.update(getattr(outcome, "pages", {}))
         self._record(outcome)
         if isinstance(outcome, Died) and not self._has_killed_a_worker:
@@ -134,6 +140,8 @@ class Dispatch:
         match outcome:
             case Built():
                 return self._accept(outcome)
+            case Lowered(certificate):
+                return self._progress._replace(certificate=certificate)
             case Counted(census, evidence, _):
                 found = Found(None, evidence)  # type: ignore[arg-type]
                 return self._progress._replace(census=census, found=found)

@@ -57,7 +57,7 @@ class Driver:
             work = ended.value
         self._post(self._take_up, job, course, work)
 
-    def note_stage(self, job: Job, stage: str) -> None:
+    def note_stage(self, job: Job | None, stage: str) -> None:
         self._post(self._set_stage, job, stage)
 
     def future_of(self, job: Job) -> "Future[Any] | None":
@@ -124,8 +124,8 @@ class Driver:
             if self._for_here or self._in_background or not self._courses:
                 self._changed.notify_all()
 
-    def _set_stage(self, job: Job, stage: str) -> None:
-        if job in self._futures:
+    def _set_stage(self, job: Job | None, stage: str) -> None:
+        if job and job in self._futures:
             job.stage = stage
 
     def _arrived(self, job: Job, future: "Future[Any]") -> None:

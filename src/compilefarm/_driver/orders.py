@@ -1,13 +1,14 @@
 """Makes the order for each job that goes to a worker: its task, what it needs, and why it missed."""
 
+import dataclasses
 import functools
 from collections import defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._executors import resources
+from .._executors import resources, startups
 from .._executors.messages import Task
 from .._executors.scheduler import Needs
-from .._executors.tasks import TaskBuilder
+from .._executors.tasks import TaskBuilder, lowering_only
 from .._keys.snapshot import Observer
 from .._reasons import Code, Fallback, Reason
 from . import history
@@ -24,6 +25,14 @@ class Order(NamedTuple):
     parts: dict[str, str]  # The key's, to remember for explaining a later miss.
     wants_a_new_worker: bool = False
 
+    @property
+    def only_lowers(self) -> bool:
+        return bool(self.task.startup.platform)
+
+    def without_devices(self) -> "Order":
+        needs = self.needs._replace(gpus=frozenset(), kind=None)
+        return self._replace(task=lowering_only(self.task), needs=needs)
+
 
 def with_orders(batch: "Batch", observer: Observer, plans: dict[Job, Plan]) -> dict[Job, Plan]:
     """A function is pickled once for all its jobs. A job that cannot travel gets the reason, and no order."""
@@ -32,6 +41,7 @@ def with_orders(batch: "Batch", observer: Observer, plans: dict[Job, Plan]) -> d
         by_function[id(job.request.jitted)].append(job)
     keep = purpose.background or any(plan.request.policy.retrace == "verify" for plan in plans.values())
     builder = functools.cache(lambda: TaskBuilder(observer, purpose.background, keep))
+    here = startups.why_compile_here(batch.pool.has_cluster)
     groups, ordered = list(by_function.values()), {}
     for group in groups:
         try:
@@ -43,7 +53,7 @@ def with_orders(batch: "Batch", observer: Observer, plans: dict[Job, Plan]) -> d
                 ordered[group[0]] = plans[group[0]]._replace(reason=fallback.reason)
             continue
         for index, job in enumerate(group):
-            request, _, _, keyed, found, _, reason = plans[job]
+            request, _, _, keyed, found, _, reason, _ = plans[job]
             assert keyed
             store = batch.store(request)
             task, gpus = builder().task(request, keyed, parcel, index, store.root and store.folder, purpose.only_counts)
@@ -53,5 +63,8 @@ def with_orders(batch: "Batch", observer: Observer, plans: dict[Job, Plan]) -> d
                 needs = needs._replace(seconds=last.seconds, memory=last.memory)
             if not found and not reason:
                 reason = history.explain(last, parts) if store.root else Reason(Code.NO_CACHE)
-            ordered[job] = plans[job]._replace(order=Order(task, needs, parts), reason=reason)
+            order = Order(dataclasses.replace(task, asks_for_programs=True) if store.has_remote else task, needs, parts)
+            if here:
+                order, reason = order.without_devices(), reason and here._replace(missed=reason)
+            ordered[job] = plans[job]._replace(order=order, reason=reason)
     return ordered

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 from collections.abc import Generator
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._errors import is_out_of_memory, summary
+from .._executors.pool import PoolClosed
 from .._executors.threads import compilers, loaders
 from .._jax.executable import Executable
 from .._jax.program import Lowering
@@ -14,12 +16,14 @@ from .._keys.parts import differences
 from .._keys.snapshot import Observer
 from .._reasons import Code, Fallback, Reason
 from .._shipping.unpickling import NeedsAClass
+from .._steps.certify import CompiledHere, certified
 from .._steps.compile import compile
 from .._steps.load import Loaded, load
-from .._steps.publish import publish_refusal
+from .._steps.publish import publish, publish_refusal
 from .._steps.trace import gives
-from .._steps.values import Artifact, Found, Keyed, Request, Result, Route, Stopwatch
-from . import effects
+from .._steps.values import Artifact, Certificate, Found, Keyed, Request, Result, Route, Stopwatch
+from .._storage import programs
+from . import effects, history
 from .driver import Course, Elsewhere, Here
 
 if TYPE_CHECKING:
@@ -47,6 +51,7 @@ class Plan(NamedTuple):
     found: Found | None = None
     order: "Order | None" = None
     reason: Reason | None = None
+    fetch: "Future[bool] | None" = None  # Of its entries, from the remote.
 
 
 class Progress(NamedTuple):
@@ -61,6 +66,7 @@ class Progress(NamedTuple):
     # If the job is handed back, what that depends on. None if that is not known, and so it is not to be remembered.
     dependencies: dict[str, str] | None = None
     census: Any = None
+    certificate: Certificate | None = None
 
 
 class _Stale(Exception):
@@ -81,13 +87,12 @@ def course(batch: "Batch", job: "Job", plan: Plan) -> Course:
         if request.policy.retrace == "verify" and request.signature:
             with contextlib.suppress(Fallback):
                 lowering = batch.trace_here(plan)
-        if plan.found or plan.order:
-            plan, progress = yield from _serve(batch, job, plan, progress, lowering)
+        plan, progress = yield from _serve(batch, job, plan, progress, lowering)
         if not progress.found and not progress.result.error:
             _permit(batch, progress.result, only_if=Code.NOT_CACHED)
             progress = progress._replace(result=progress.result._replace(route="local"))
             progress = progress._replace(result=(yield from _build_here(batch, plan, progress, lowering)))
-        result = progress.result
+        result: Result = progress.result
     except Exception as error:
         result = progress.result._replace(error=error)
     return result._replace(function_key=plan.keyed.key if plan.keyed else "", spans=tuple(plan.watch.spans))
@@ -96,9 +101,11 @@ def course(batch: "Batch", job: "Job", plan: Plan) -> Course:
 def _serve(batch: "Batch", job: "Job", plan: Plan, progress: Progress, lowering: Lowering | None) -> _Part:
     """From the cache or a worker. With nothing found and no error, the job is handed back to be traced here."""
     is_first_try = True
-    while plan.found or plan.order:
+    while plan.found or (plan.order and not plan.order.only_lowers):
         if plan.order:
             progress = yield from batch.in_worker(job, plan, progress, may_block=is_first_try)
+            if (reason := progress.result.reason) and reason.code is Code.EXCLUSIVE_DEVICE:
+                plan = plan._replace(order=plan.order.without_devices())
         if not (found := progress.found):
             break
         is_first_try = False
@@ -206,6 +213,9 @@ def _build_here(batch: "Batch", plan: Plan, progress: Progress, lowering: Loweri
         raise Fallback(*result.reason)
     if batch.purpose.background and (plan.order or plan.found) and not lowering:
         yield Here(functools.partial(_require_unchanged, batch, plan, progress))
+    lowered = None
+    if plan.order and plan.order.only_lowers:
+        lowered = yield Here(functools.partial(batch.dispatch, None, plan, progress))
     try:
         if request.jit_only:
             raise Fallback(*request.jit_only)
@@ -218,7 +228,12 @@ def _build_here(batch: "Batch", plan: Plan, progress: Progress, lowering: Loweri
             f"{request.label}: its timeout cannot be enforced, since it compiles in this process: {result.reason}."
         )
     future = compilers.submit(_compile, batch, plan, progress, lowering)
-    executable, artifact, was_cached = yield Elsewhere(future, "compile here", result.reason)
+    executable, here, artifact, was_cached = yield Elsewhere(future, "compile here", result.reason)
+    if lowered and here:
+        with contextlib.suppress(PoolClosed):
+            answer = yield Elsewhere(lowered, "certify", result.reason)
+            doubt = yield Here(functools.partial(_certify, batch, plan, answer, here), may_write=False)
+            result = result._replace(reason=doubt or result.reason)
     is_reused = artifact is not None and was_cached and not progress.is_compiled
     if is_reused:
         plan.watch.rename_last("load")
@@ -233,16 +248,47 @@ def _build_here(batch: "Batch", plan: Plan, progress: Progress, lowering: Loweri
 
 def _compile(
     batch: "Batch", plan: Plan, progress: Progress, lowering: Lowering
-) -> tuple[Executable | None, Artifact | None, bool]:
+) -> tuple[Executable | None, CompiledHere | None, Artifact | None, bool]:
     request, store = plan.request, batch.store(plan.request)
     assert request.signature
     permit = functools.partial(_permit, batch, progress.result)
     with plan.watch.phase("compile"), request.context.applied():
         loaded, convention, artifact, was_cached = compile(lowering, store, request.label, permit)
         executable = Executable(loaded, convention, request.signature.tree) if batch.purpose.loads else None
+    if artifact and not was_cached:
+        store.share(programs.KIND, artifact.program_key)
     _remember(batch, plan, progress)
     store.trim(batch.purpose.writes_per_trim)
-    return executable, artifact, was_cached
+    is_to_be_certified = artifact and plan.order and plan.order.only_lowers
+    here = CompiledHere(artifact, lowering.module_digest(), convention) if artifact and is_to_be_certified else None
+    return executable, here, artifact, was_cached
+
+
+def _certify(batch: "Batch", plan: Plan, answer: Progress, here: CompiledHere) -> Reason | None:
+    """Publish what was compiled here if a worker's trace agrees with it. Otherwise say why not."""
+    assert plan.keyed and plan.order
+    keyed, store, certificate = plan.keyed, batch.store(plan.request), answer.certificate
+    try:
+        if certificate is None:
+            _remember(batch, plan, answer)
+            return answer.result.reason
+        if certificate.evidence.unrepeatable:
+            raise Fallback(Code.UNREPEATABLE, certificate.evidence.unrepeatable)
+        if (found := certified(certificate, here)) is None:
+            raise Fallback(Code.TRACES_DIFFER)
+        effects.require_alike(
+            found.evidence, keyed.snapshot.fingerprint, dependencies.Checker(), batch.page_reader(plan.request)
+        )
+    except Fallback as fallback:
+        assert certificate
+        needs = getattr(fallback, "dependencies", certificate.evidence.dependencies)
+        publish_refusal(keyed.key, plan.request.label, fallback.reason, needs, store)
+        return fallback.reason
+    batch.store_pages(found.evidence.pages, store)
+    publish(keyed.key, plan.request.label, found, store)
+    seconds = here.artifact.program.header["seconds"] + found.evidence.seconds
+    history.remember(store, plan.request, history.Build(plan.order.parts, seconds, 0))
+    return None
 
 
 def _remember(batch: "Batch", plan: Plan, progress: Progress) -> None:

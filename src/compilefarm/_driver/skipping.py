@@ -29,7 +29,7 @@ from .._steps.look_up import look_up
 from .._steps.publish import publish_refusal
 from .._steps.trace import essence_digest
 from .._steps.values import Artifact, Found, Keyed, Policy, Request
-from .._storage import verdicts
+from .._storage import functions, verdicts
 from .._storage.store import Store
 from . import effects, history
 from .last_run import LastRun
@@ -133,6 +133,9 @@ class Skipper:
                 known.traced[signature] = miss.traced = self._note_trace(keyed, request.label)
             checker = Checker(fingerprint.is_jaxs_own)
             found = look_up(keyed, self.store, checker)
+            remote = None if isinstance(found, Found) else self.store.remote
+            if remote and remote.fetch(self.store, functions.KIND, keyed.key).result():
+                found = look_up(keyed, self.store, checker)
             if isinstance(found, Found) and keyed.policy.retrace == "verify":
                 miss.expected = found
             elif isinstance(found, Found):
@@ -205,9 +208,9 @@ class Skipper:
     # so the keys of a program that relies on this are withdrawn.
 
     def _note_trace(self, keyed: Keyed, label: str) -> _Traced:
-        functions = [value for value in keyed.objects if type(value) is types.FunctionType]
+        reached = [value for value in keyed.objects if type(value) is types.FunctionType]
         code = frozenset(
-            f.__code__ for f in functions if not libraries.is_core(str(f.__globals__.get("__name__")).partition(".")[0])
+            f.__code__ for f in reached if not libraries.is_core(str(f.__globals__.get("__name__")).partition(".")[0])
         )
         traced = _Traced(keyed.key, label, keyed.snapshot.fingerprint.digest, code)
         for each in code:

@@ -6,7 +6,6 @@ import functools
 import logging
 import os
 import random
-import resource
 import sys
 import traceback
 import warnings
@@ -15,6 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 
 from .._errors import is_out_of_memory, summary
 from .._jax import census, context, devices
@@ -68,15 +68,27 @@ def _ambient_state() -> dict[Reason, Any]:
     return states | {Reason(Code.SIDE_EFFECTS, f"{name} changed"): state for name, state in process.items()}
 
 
+class _WorkersStore(Store):
+    """The cache's folder. Only the caller talks to the remote."""
+
+    def __init__(self, folder: str | None, ask: Callable[[str], Entry | None] | None) -> None:
+        super().__init__(folder)
+        self._ask = ask
+
+    def fetch_program(self, key: str) -> bool:
+        return bool(self._ask and self._ask(key))
+
+
 class _CallersStore(Store):
     """For one job on another machine. The caller looks its program up, holds the lock, and stores the result."""
 
     def __init__(self, ask: Callable[[str], Entry | None]) -> None:
         super().__init__(None)
-        self._ask = functools.cache(ask)
+        self._ask, self._key = functools.cache(ask), ""
 
     def read(self, kind: str, key: str) -> Entry | None:
-        return self._ask(key)
+        self._key = self._key or key  # The caller answers once, and for the present target only.
+        return self._ask(key) if key == self._key else None
 
 
 class Builder:
@@ -93,6 +105,8 @@ class Builder:
         self._sent_pages: set[str] = set()
         self._jobs_taken = 0
         self._objects: list[Any] = []
+        self._platform = startup.platform
+        target()  # Now, while the environment is the one that the backend started in.
         if startup.devices:
             devices.stand_in_for(startup.devices)
 
@@ -134,11 +148,11 @@ class Builder:
         _set_log_levels(caller.log_levels)
         self._sent_pages = set()
         self._drop_users_modules()
-        if difference := differences(caller.target, target()):
+        if not self._platform and (difference := differences(caller.target, target())):
             raise Fallback(Code.TARGET_CHANGED, difference)
         self._context: Context = pickler.loads(caller.context)
         self._context.install()
-        self._store = functools.cache(Store)
+        self._store = functools.cache(_WorkersStore)
         self._caller, self._parcel = caller, None
 
     def _drop_users_modules(self) -> None:
@@ -198,7 +212,8 @@ class Builder:
                 recorder.state.before_job(observer.graph.installed)
                 journal = Journal(self._objects)
                 caught.clear()
-            with devices.watching_listings(self._doubt_devices), recorder.recording(task.startup.is_silent):
+            posing = devices.posing() if self._platform else devices.watching_listings(self._doubt_devices)
+            with posing, recorder.recording(task.startup.is_silent):
                 epoch = self._epochs[before.context_digest]
                 traced = trace(self._jitted, signature, epoch, watch, not task.only_counts, task.startup.platform)
             memoised, writes = memos.held(self._objects), journal.take_back()
@@ -222,7 +237,7 @@ class Builder:
         )
         if task.only_counts:
             return Counted(census.take(traced, packages.is_users_file), evidence, self._unsent_pages())
-        if task.only_lowers:
+        if task.startup.platform:
             return self._certify(traced, evidence, writes)
         return self._compile(task, traced, evidence, writes, watch)
 
@@ -243,7 +258,8 @@ class Builder:
     def _compile(
         self, task: Task, lowering: Lowering, evidence: Evidence, writes: list[Write], watch: Stopwatch
     ) -> Built | Refused:
-        store = _CallersStore(self._ask) if task.caller.is_remote else self._store(task.cache)
+        store: Store = self._store(task.cache, self._ask if task.asks_for_programs else None)
+        store = _CallersStore(self._ask) if task.caller.is_remote else store
         with watch.phase("compile+write" if writes else "compile"):
             _, convention, artifact, was_cached = compile(lowering, store, task.name)
         try:
@@ -325,4 +341,8 @@ def _reset_peak_memory() -> None:
 
 
 def _peak_memory() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

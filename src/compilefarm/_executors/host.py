@@ -17,8 +17,8 @@ from typing import Any
 import psutil
 
 from .._reasons import Code, Reason
-from . import launch, resources
-from .channel import adopt, receive, send
+from . import launch, resources, spawned
+from .channel import receive, send
 from .messages import Died, Offer, Outcome, Outdated, Refused, Startup, Task, TimedOut, Wants
 
 _TICK = 0.1
@@ -58,7 +58,7 @@ class Host:
     def start(self) -> None:
         """Start the fork server, unless it runs. This returns at once, and the server takes a second to import JAX."""
         with self._lock:
-            if self._fork_server and self._fork_server[0].poll() is None:
+            if self.is_serving:
                 return
             self.stop()
             ours, theirs = _socket_pair()
@@ -85,6 +85,11 @@ class Host:
     def is_started(self) -> bool:
         return self._fork_server is not None
 
+    @property
+    def is_serving(self) -> bool:
+        server = self._fork_server
+        return not launch.CAN_PASS_DESCRIPTORS or bool(server and server[0].poll() is None)
+
     def free_memory(self) -> int:
         if time.monotonic() - self._measured > 2 * _TICK:
             self._free, self._measured = resources.free_memory(), time.monotonic()
@@ -101,8 +106,13 @@ class Host:
         assert self._fork_server
         socket.send_fds(self._fork_server[1], [b"w"], descriptors)
 
-    def request_worker(self, modules: frozenset[str]) -> list[socket.socket]:
-        """The parent's ends of a new worker's sockets: its status, its tasks and its stages."""
+    def request_worker(self, modules: frozenset[str]) -> tuple[list[socket.socket], list[socket.socket]]:
+        """The parent's ends of a new worker's sockets, for its status, its tasks and its stages, and then its own.
+
+        Those must stay open until it answers, because macOS loses a descriptor that is closed on its way.
+        """
+        if not launch.CAN_PASS_DESCRIPTORS:
+            return spawned.start(self._is_silent), []
         with contextlib.ExitStack() as stack, self._lock:
             pairs = [[stack.enter_context(end) for end in _socket_pair()] for _ in range(3)]
             descriptors = [theirs.fileno() for _, theirs in pairs]
@@ -111,17 +121,18 @@ class Host:
             except ConnectionError:  # A dying process closes its sockets some time before it can be seen to have ended.
                 self.stop()
                 self._send_to_fork_server(descriptors)
-            ends = [adopt(ours.detach()) for ours, _ in pairs]
-        _open.update(ends)
-        send(ends[0], sorted(modules))
-        return ends
+            send(pairs[0][0], sorted(modules))
+            stack.pop_all()
+        _open.update(end for pair in pairs for end in pair)
+        return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
 
 
 class _Worker:
     def __init__(self, host: Host, task: Task) -> None:
         self.startup: Startup = task.startup
         # Stages have a socket that nobody waits on: waking up for each would be a large share of a small job.
-        self._status, self._channel, self._stages = host.request_worker(task.parcel.modules)
+        (self._status, self._channel, self._stages), self._in_transit = host.request_worker(task.parcel.modules)
+        self._host = host
         self._stages.setblocking(False)
         self._process: psutil.Process | None = None
         self._holds: tuple[str, str] = ("", "")
@@ -139,11 +150,15 @@ class _Worker:
                 on_stage(self.stage)
             if time.monotonic() > self._deadline:
                 raise TimeoutError
+            if self._in_transit and not self._host.is_serving:
+                raise EOFError
 
         try:
             if isinstance(message, Task) and not self.is_ready:
-                send(self._channel, (message.startup, message.caller.environment))
                 self._process = psutil.Process(self._next(self._status, tick))
+                while self._in_transit:
+                    self._in_transit.pop().close()
+                send(self._channel, (message.startup, message.caller.environment))
                 if isinstance(answer := self._next(self._channel, tick), Refused):
                     return answer
                 self.is_ready = True
@@ -204,7 +219,7 @@ class _Worker:
             self._status.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        for end in self._status, self._channel, self._stages:
+        for end in self._status, self._channel, self._stages, *self._in_transit:
             end.close()
 
 

@@ -9,6 +9,7 @@ _BOOTSTRAP = (
     "import gc, importlib, sys; gc.disable(); sys.path[:] = sys.argv[3:]; "
     "importlib.import_module('compilefarm._executors.' + sys.argv[1]).main(*map(int, sys.argv[2].split()))"
 )
+CAN_PASS_DESCRIPTORS = sys.platform != "win32"  # The fork server needs that.
 
 
 def import_path() -> list[str]:
@@ -16,17 +17,18 @@ def import_path() -> list[str]:
 
 
 def interpreter(
-    role: str, descriptors: list[int], new_session: bool, is_silent: bool = False
+    role: str, descriptors: list[int], new_session: bool, is_silent: bool = False, stdin: int = subprocess.DEVNULL
 ) -> subprocess.Popen[bytes]:
     flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode + ["-Wignore"]
     numbers = " ".join(map(str, [os.getpid(), *descriptors]))
     return subprocess.Popen(
         [sys.executable, *flags, "-c", _BOOTSTRAP, role, numbers, *import_path()],
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=subprocess.DEVNULL if is_silent else None,
         stderr=subprocess.DEVNULL if is_silent else None,
         pass_fds=descriptors,
         env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
-        # In a session of its own, it does not hear the terminal's Ctrl-C. The parent decides what that means.
+        # In a session or group of its own, it does not hear the terminal's Ctrl-C. The parent decides what that means.
         start_new_session=new_session,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )

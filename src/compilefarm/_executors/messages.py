@@ -26,7 +26,7 @@ class Startup(NamedTuple):
     devices: tuple[tuple[str, int], ...] | None
     background: bool
     is_silent: bool = False  # Stop each trace before it prints, logs or writes a file.
-    platform: str | None = None  # The caller's, if the worker is to lower for it with only the CPU backend.
+    platform: str | None = None  # The caller's, if the worker is only to lower for it and give a certificate.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Task:
     timeout: float | None
     packages: dict[str, str]  # The installed ones that it uses, each with its description.
     kind: str  # A digest of all that it asks of a machine.
-    only_lowers: bool = False  # Answer with a certificate, and compile nothing.
+    asks_for_programs: bool = False  # The caller has a remote, which may hold one that the cache lacks.
     only_counts: bool = False  # Take a census of the trace, and go no further.
 
 

@@ -79,7 +79,7 @@ class WorkerPool:
             return Reason(Code.WORKERS_OFF)
         if _process.is_worker:
             return Reason(Code.INSIDE_WORKER)
-        if sys.platform == "win32" or not sys.executable or getattr(sys, "frozen", False):
+        if not sys.executable or getattr(sys, "frozen", False):
             return Reason(Code.NO_INTERPRETER)
         return None
 
@@ -93,6 +93,10 @@ class WorkerPool:
     @property
     def is_usable(self) -> bool:
         return not self._is_closed and self._owner == os.getpid()
+
+    @property
+    def has_cluster(self) -> bool:
+        return self._cluster is not None
 
     @property
     def lingers(self) -> bool:

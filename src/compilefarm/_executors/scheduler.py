@@ -10,9 +10,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 _Job = TypeVar("_Job")
 
-# Autotuning picks kernels by timing them, and each worker's context takes memory, so few may share a GPU.
-WORKERS_PER_GPU = 2
-
 
 class Urgency(enum.IntEnum):
     WANTED = 0
@@ -61,7 +58,7 @@ class _Load(Generic[_Job]):
         # Guesses leave a worker free for a job that someone really asks for.
         if needs.urgency is Urgency.GUESS and self.guesses >= max(slots - 1, 1):
             return False
-        return all(self.gpus[gpu] < WORKERS_PER_GPU for gpu in needs.gpus)
+        return not any(self.gpus[gpu] for gpu in needs.gpus)  # Autotuning picks kernels by timing them.
 
 
 class Scheduler(Generic[_Job]):

@@ -5,7 +5,7 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import jax
 from .._digest import digest
 from .._errors import summary
 from .._files import working_folder
-from .._jax import context, devices, objects
+from .._jax import devices, objects
 from .._jax.context import Context
 from .._keys import packages, wrappers
 from .._keys.snapshot import Observer, Snapshot
@@ -21,26 +21,8 @@ from .._keys.target import target
 from .._reasons import Code, Fallback
 from .._shipping import pickler
 from .._steps.values import Keyed, Request
-from . import launch
+from . import launch, startups
 from .messages import CallerState, Parcel, Startup, Task
-
-_BACKEND_VARIABLES = ("XLA_", "CUDA_", "HIP_", "ROCR_", "NPROC", "PJRT_")
-
-
-def startup(used: Iterable[Any], everything: Sequence[Any], background: bool) -> Startup:
-    """How to start a worker for a job that uses these of the default backend's devices."""
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_BACKEND_VARIABLES)}
-    options = context.startup_options()
-    chosen = [device for device in everything if device in used]
-    if everything[0].platform != "gpu":
-        return Startup(variables, options, None, background)
-    # The parent may hold most of each GPU's memory already. A worker takes only what autotuning needs, and returns it.
-    variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    if len(chosen) == len(everything):
-        return Startup(variables, options, None, background)
-    visible = ",".join(str(device.local_hardware_id) for device in chosen)
-    options |= {name: visible for name in options if name.endswith("_visible_devices")}
-    return Startup(variables, options, tuple((device.platform, device.id) for device in chosen), background)
 
 
 def _log_levels() -> dict[str, tuple[int, bool]]:
@@ -71,10 +53,6 @@ class TaskBuilder:
     """
 
     def __init__(self, observer: Observer, background: bool, keep: bool, earlier: "TaskBuilder | None" = None) -> None:
-        if jax.process_count() > 1:
-            raise Fallback(Code.MULTI_HOST)
-        if jax.default_backend() not in ("cpu", "gpu"):
-            raise Fallback(Code.EXCLUSIVE_DEVICE, jax.default_backend().upper())
         self._observer, self._background = observer, background
         self._copies: dict[tuple[int, int], Any] | None = {} if keep else None
         self._startups: dict[frozenset[Any], Startup] = {}
@@ -141,7 +119,7 @@ class TaskBuilder:
         everything = jax.local_devices()
         used = self._gpus(snapshot, everything) if everything[0].platform == "gpu" else frozenset()
         if used not in self._startups:
-            self._startups[used] = startup(used, everything, self._background)
+            self._startups[used] = startups.with_devices(used, everything, self._background)
         return self._startups[used], frozenset(device.id for device in used)
 
     def _gpus(self, snapshot: Snapshot, everything: Sequence[Any]) -> frozenset[Any]:
@@ -149,3 +127,9 @@ class TaskBuilder:
             return frozenset(everything)
         found = {*filter(objects.is_device, snapshot.fingerprint.objects), *self._observer.context.devices()}
         return frozenset(found.intersection(everything) or everything[:1])
+
+
+def lowering_only(task: Task, is_silent: bool = False) -> Task:
+    """The same job, for a worker that opens no device and answers with a certificate."""
+    startup = startups.without_devices(task.startup.background)._replace(is_silent=is_silent)
+    return dataclasses.replace(task, startup=startup)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import jax
+import psutil
 
 from .. import _process
 from .._errors import summary
@@ -28,7 +29,7 @@ _BACKGROUND_NICENESS = 10
 _OBJECTS_PER_COLLECTION = 50_000  # Most of what tracing makes lives until its job ends.
 
 
-def serve(server: int, channel: socket.socket, stages: socket.socket) -> NoReturn:
+def serve(server: int | None, channel: socket.socket, stages: socket.socket) -> NoReturn:
     gc.freeze()  # A collection would otherwise write to, and so copy, every page shared with the fork server.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     gc.enable()
@@ -42,16 +43,14 @@ def serve(server: int, channel: socket.socket, stages: socket.socket) -> NoRetur
         return offer.program
 
     try:
-        _tie_to(server)
+        if server is not None:
+            _tie_to(server)
         startup, environment = receive(channel)
         try:
             _start_backend(startup, environment)
             builder = Builder(startup, announce, ask)
         except Exception as error:
-            send(
-                channel,
-                Refused(Reason(Code.WORKER_FAILED, f"could not open the device ({summary(error)})"), unfit=True),
-            )
+            send(channel, Refused(Reason(Code.EXCLUSIVE_DEVICE, f"the device ({summary(error)})"), unfit=True))
             raise EOFError from None
         send(channel, "ready")
         caller = parcel = None
@@ -80,8 +79,9 @@ def _tie_to(server: int) -> None:
 
 def _start_backend(startup: Startup, environment: dict[str, str]) -> None:
     if startup.background:
-        os.nice(_BACKGROUND_NICENESS)
-    if startup.is_silent:
+        lower = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", None)  # Windows has no niceness.
+        psutil.Process().nice(lower) if lower else os.nice(_BACKGROUND_NICENESS)
+    if startup.platform:  # The caller traces too, and says whatever there is to say.
         with tempfile.TemporaryFile() as unread:
             for stream in 1, 2:
                 os.dup2(unread.fileno(), stream)

@@ -13,7 +13,7 @@ import jax
 from jaxlib.mlir import ir, passmanager
 
 from .._digest import Hasher, digest
-from . import private, rules
+from . import cpu, private, rules
 from .executable import deserialize
 
 
@@ -55,6 +55,11 @@ class Program:
         return sorted(targets)
 
     def compile(self) -> Any:
+        if self.backend.platform == "cpu" and cpu.baseline():
+            others = private.DeviceList(tuple(cpu.baseline_devices()[device.id] for device in self.devices))
+            data = private.backend_compile(others[0].client, self.module, others, self.options, ()).serialize()
+            serialize_as(loaded := self.load(data), lambda: data)
+            return loaded
         loaded = private.backend_compile(self.backend, self.module, self.devices, self.options, self.callbacks)
         _originals.pop(id(loaded), None)
         return loaded
@@ -67,8 +72,9 @@ class Program:
         return deserialize(data, self.devices, self.options, self.callbacks)
 
     def is_uncacheable(self) -> bool:
-        """Hosts compile together, so none may load from a cache of its own. No key sees what a compiler pass does."""
-        return jax.process_count() > 1 or rules.has_compiler_passes()
+        """No key sees what a compiler pass does. Hosts with GPUs autotune together, so none may drop out and load."""
+        is_joint = self.backend.platform == "gpu" or getattr(jax.config, "jax_share_binary_between_hosts", False)
+        return (is_joint and jax.process_count() > 1) or rules.has_compiler_passes()
 
     def needs_jax(self) -> bool:
         """Whether compiling it does more than make an executable for this process, so that no cache may stand in."""

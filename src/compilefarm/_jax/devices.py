@@ -13,7 +13,8 @@ Address = tuple[str, int]
 
 _LISTINGS = ("devices", "local_devices", "device_count", "local_device_count", "make_mesh")
 
-# A worker that sees only some of the parent's GPUs numbers them afresh. This is each one's address in the parent.
+# A worker may have only some of the parent's devices, or CPUs in their place.
+# This is each one's address in the parent.
 _aliases: dict[Any, Address] = {}
 
 
@@ -22,7 +23,7 @@ def address(device: Any) -> Address:
 
 
 def at(platform: str, number: int) -> Any:
-    for device in jax.devices(platform):
+    for device in _aliases if (platform, number) in _aliases.values() else jax.devices(platform):
         if address(device) == (platform, number):
             return device
     raise Fallback(Code.MISSING_DEVICE, f"{platform}:{number}")
@@ -40,6 +41,17 @@ def stand_in_for(addresses: Sequence[Address]) -> None:
 def listings() -> list[Any]:
     """The functions whose answer depends on how many devices a process sees."""
     return [getattr(jax, name) for name in _LISTINGS]
+
+
+@contextlib.contextmanager
+def posing() -> Iterator[None]:
+    """In a worker whose devices stand in, name the caller's backend. A trace that sees through it is not certified."""
+    original = jax.default_backend
+    vars(jax)["default_backend"] = lambda: address(next(iter(_aliases)))[0]
+    try:
+        yield
+    finally:
+        vars(jax)["default_backend"] = original
 
 
 @contextlib.contextmanager

@@ -1,40 +1,19 @@
-"""The target: everything about this process that decides whether an executable can run in it."""
+"""The target: everything about this process that decides whether an executable can run in it, and with what bits."""
 
-import functools
-import itertools
+import contextlib
+import os
 import platform
 import sys
 
 import jax
 import jaxlib.version
-import numpy as np
 
 from .._digest import digest
-from . import private
+from . import cpu, private
 from .compiling import digest_options
 
-# The other flags describe the kernel, the hypervisor or a mitigation, and no compiler looks at them.
-_INSTRUCTION_SETS = (
-    "sse ssse pni avx amx fma f16c bmi adx aes vaes sha gfni pclmul vpclmul popcnt abm lzcnt movbe movdir cx16 apx xop "
-    "fp asimd sve sme bf16 i8mm atomics crc32 lrcpc fcma jscvt frint"
-)
-
-
-@functools.cache
-def _processor() -> str:
-    try:
-        with open("/proc/cpuinfo") as file:
-            first_core = [line.partition(":") for line in itertools.takewhile(str.strip, file)]
-        facts = {key.strip(): value.strip() for key, _, value in first_core}
-    except OSError:
-        facts = {}
-    listed = (facts.get("flags") or facts.get("Features") or "").split()
-    features = [flag for flag in listed if flag.startswith(tuple(_INSTRUCTION_SETS.split()))]
-    if not features:
-        features = [name for name, present in np._core._multiarray_umath.__cpu_features__.items() if present]  # type: ignore[attr-defined]
-    # XLA tunes for the model as well, which can change the order of floating-point operations.
-    model = [facts[key] for key in ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part") if key in facts]
-    return " ".join([platform.machine(), *model, "features", digest(" ".join(sorted(features)))[:12]])
+THREADS = "XLA's thread count"
+_CUDA_LIBRARIES = ("cuda_driver", "cuda_runtime", "cudnn", "cublas", "cufft", "cusolver", "cusparse")
 
 
 def versions() -> dict[str, str]:
@@ -48,10 +27,42 @@ def versions() -> dict[str, str]:
 def target() -> dict[str, str]:
     """Labelled parts. This starts the backend, since XLA's flags and the devices are fixed only then."""
     device = jax.local_devices()[0]
+    parts = _common() | {"the CPU": cpu.description()}
+    if not cpu.baseline():  # Those builds are for machines of any size.
+        parts[THREADS] = str(cpu.threads())
+    if device.platform == "gpu":
+        parts["the CUDA libraries"] = cuda_libraries()
+    if device.platform == "tpu":
+        parts["LIBTPU_INIT_ARGS"] = digest(os.environ.get("LIBTPU_INIT_ARGS", ""))
+    if jax.process_count() > 1:
+        parts["the process"] = f"{jax.process_index()} of {jax.process_count()}"
+    return parts
+
+
+def first_releases() -> dict[str, str] | None:
+    """The target as the first release described it, where that was enough: on one process's own CPU."""
+    if jax.local_devices()[0].platform != "cpu" or jax.process_count() > 1 or cpu.baseline():
+        return None
+    return _common() | {"the CPU": cpu.as_the_system_says()}
+
+
+def _common() -> dict[str, str]:
+    device = jax.local_devices()[0]
     return {
         **versions(),
         "the backend": f"{device.client.platform} {' '.join(device.client.platform_version.split())}",
         "the device kind": f"{device.device_kind} {getattr(device, 'compute_capability', '')}".strip(),
-        "the CPU": _processor(),
+        "the CPU": "",
         "XLA_FLAGS": digest_options(private.CompileOptions()),
     }
+
+
+def cuda_libraries() -> str:
+    """As they were loaded. They may come from the system, and so be in no package's identity."""
+    names = [name for name in sys.modules.copy() if name.startswith(("jax_cuda", "jaxlib.cuda"))]
+    found = []
+    for module in [sys.modules[name] for name in names if name.endswith("._versions")]:
+        for library in _CUDA_LIBRARIES:
+            with contextlib.suppress(AttributeError, RuntimeError):  # It is not installed.
+                found.append(f"{library} {getattr(module, f'{library}_get_version')()}")
+    return ", ".join(found)

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import logging
 import os
+import platform
 import random
 import stat
 import sys
@@ -93,7 +94,7 @@ MACHINE_FACTS: dict[str, Callable[[], Any]] = {
     "os.cpu_count": os.cpu_count,
     "os.sched_getaffinity": lambda: sorted(os.sched_getaffinity(0)),
     "os.uname": lambda: os.uname(),
-    "socket.gethostname": lambda: os.uname().nodename,
+    "socket.gethostname": platform.node,
 }
 _OBSERVERS: dict[str, Callable[[str], Any]] = {
     "variable": os.environ.get,

@@ -44,6 +44,7 @@ _UNSEEN = {
     "sqlite3.connect": "opened a database",
 }
 _CHANGE_FILES = ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.link", "os.truncate")
+_ACCESS = os.O_RDONLY | os.O_WRONLY | os.O_RDWR
 _WATCHED = frozenset(("open", "os.listdir", *_UNSEEN, *_CHANGE_FILES))
 # The names by which code asks for what a key leaves out.
 _ASKING = {DOCS: {"__doc__", "getdoc", "help"}, ORDER: {"vars", "__dict__", "getmembers_static"}}
@@ -204,7 +205,7 @@ class Recorder:
     def _audit_hook(self) -> Callable[[str, tuple[Any, ...]], None]:
         def hook(event: str, args: tuple[Any, ...]) -> None:
             if event in _WATCHED and self._recording:
-                if event == "open" and args[2] & os.O_ACCMODE != os.O_WRONLY:
+                if event == "open" and args[2] & _ACCESS != os.O_WRONLY:
                     self._native.allow(args[0])
                 if not self._busy:
                     self._audit(event, args)
@@ -215,10 +216,10 @@ class Recorder:
         if event == "os.listdir":
             self._read_path("folder", "." if args[0] is None else args[0])
         elif event == "open":
-            is_write = args[2] & os.O_ACCMODE != os.O_RDONLY
+            is_write = args[2] & _ACCESS != os.O_RDONLY
             if is_write and not isinstance(args[0], int):
                 self._speak()
-            is_read = args[2] & os.O_ACCMODE != os.O_WRONLY and not args[2] & (os.O_TRUNC | os.O_EXCL)
+            is_read = args[2] & _ACCESS != os.O_WRONLY and not args[2] & (os.O_TRUNC | os.O_EXCL)
             if is_read and not isinstance(args[0], int):
                 self._read_path("file", args[0])
         elif _reader(sys._getframe(2)):
@@ -330,7 +331,7 @@ class Recorder:
             self._note(self.by_users_code, f"module:{name}")
 
     def _read_path(self, kind: str, path: Any, dir_fd: int | None = None, **_: Any) -> None:
-        if self._busy:
+        if self._busy or (self._monitor.pauses and _is_listing_distributions()):
             return
         if dir_fd is not None or isinstance(path, int):
             if _reader(sys._getframe(1)):
@@ -383,6 +384,11 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def _is_listing_distributions() -> bool:
+    """NumPy looks up its own metadata when SciPy imports it, and that searches every folder on the path."""
+    return any(frame.f_globals.get("__name__") == "importlib.metadata" for frame in _frames(sys._getframe()))
 
 
 def _reader(start: FrameType) -> str | None:

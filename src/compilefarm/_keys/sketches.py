@@ -27,6 +27,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from .._digest import digest_of_text
 from .._jax import objects
 from . import libraries, packages, recipes
 from .outlines import OPEN, STRICT, Outliner
@@ -80,8 +81,7 @@ class Sketcher:
         if kind in _NUMBERS:
             return hex(value) if kind is int else repr(value)
         if kind is str or kind is bytes:  # Only a digest is stored, since it may be a secret.
-            text = _PLACE.sub("", value).encode(errors="surrogatepass") if kind is str else value
-            return kind.__name__[0] + xxhash.xxh3_64_hexdigest(text)
+            return f"s{digest_of_text(_PLACE.sub('', value))}" if kind is str else f"b{xxhash.xxh3_64_hexdigest(value)}"
         key = id(value), depth, package
         if key not in self._made:
             self._kept.append(value)

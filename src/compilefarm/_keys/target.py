@@ -37,5 +37,19 @@ def target() -> dict[str, str]:
     return _target(jax.local_devices()[0].client)
 
 
-def program_key(parts: dict[str, str]) -> str:
-    return digest_parts(parts | target() | {"version": PROGRAM_KEY_VERSION})
+@functools.cache
+def _earlier_target(backend: Any) -> dict[str, str] | None:
+    found = jax_target.first_releases()
+    return found and found | builds()
+
+
+def earlier_target() -> dict[str, str] | None:
+    return _earlier_target(jax.local_devices()[0].client)
+
+
+def is_ours(stored: Any) -> bool:
+    return bool(stored and (stored == target() or stored == earlier_target()))
+
+
+def program_key(parts: dict[str, str], for_target: dict[str, str] | None = None) -> str:
+    return digest_parts(parts | (for_target or target()) | {"version": PROGRAM_KEY_VERSION})

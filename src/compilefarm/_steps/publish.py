@@ -16,6 +16,7 @@ def publish(key: str, label: str, found: Found, store: Store) -> None:
     artifact, evidence = found
     header = {"name": label, "program": artifact.program_key, "imports": artifact.imports} | evidence._asdict()
     functions.add(store, key, Entry.of(header, artifact.convention))
+    store.share(functions.KIND, key)
 
 
 def publish_refusal(key: str, label: str, reason: Reason, dependencies: dict[str, str] | None, store: Store) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._jax import executable
 from .._jax.compiling import Program
-from .._keys.target import program_key, target
+from .._keys.target import earlier_target, is_ours, program_key, target
 from .entry import Entry
 from .store import Store
 
@@ -23,7 +23,7 @@ def find(store: Store, key: str) -> Entry | None:
 
 def fits(entry: Entry) -> bool:
     """Whether XLA may see these bytes. The key implies it; this holds even if a file was put under the wrong key."""
-    return bool(entry.header.get("target") == target())
+    return is_ours(entry.header.get("target"))
 
 
 def unpack(entry: Entry) -> bytes:
@@ -49,17 +49,25 @@ class Supplier:
         self._preloaded = preloaded
         self._store, self._name, self._before_compiling = store, name, before_compiling
 
-    def __call__(self, program: Program, key: str = "") -> Any:
+    def __call__(self, program: Program, with_names: bool = False) -> Any:
         if program.is_uncacheable():
             self._before_compiling()
             self.was_cached = False
             return None
-        self.key = key or program_key(program.parts())
-        if loaded := self._load(program):
+        parts = program.parts(with_names)
+        self.key = program_key(parts)
+        if loaded := self._load(program) or (self._bring(parts) and self._load(program)):
             return loaded
         self._before_compiling()
         with self._store.lock(self.key, wait=True):
             return self._load(program) or self._compile(program)
+
+    def _bring(self, parts: dict[str, str]) -> bool:
+        """From where the first release put it, or from the remote."""
+        earlier = earlier_target()
+        if entry := earlier and find(self._store, program_key(parts, earlier)):
+            self._store.write(KIND, self.key, entry)
+        return bool(entry) or self._store.fetch_program(self.key)
 
     def _load(self, program: Program) -> Any:
         self.entry = find(self._store, self.key)

@@ -4,12 +4,15 @@ import contextlib
 import os
 import stat
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from .._format import ENTRY_VERSION
 from . import eviction, locks
 from .entry import Damaged, Entry
 from .sizes import parse_size
+
+if TYPE_CHECKING:
+    from .remote import Remote
 
 CacheOption = str | os.PathLike[str] | Literal[False] | None
 
@@ -47,6 +50,7 @@ class Store:
         )
         self._checked: set[str] = set()
         self._untrimmed_writes = 0
+        self._remote: Remote | None = None
         self._trusting = os.environ.get("COMPILEFARM_TRUST_CACHE") == "1" or not hasattr(os, "geteuid")
         self.root = None if folder is None else os.path.join(folder, f"v{ENTRY_VERSION}")
         for path in (folder, self.root) if folder and self.root else ():
@@ -59,6 +63,8 @@ class Store:
                 break
 
     def new_complaints(self) -> list[str]:
+        if self._remote:
+            self.complaints |= dict.fromkeys(self._remote.new_complaints())
         new = [complaint for complaint in list(self.complaints) if complaint not in self._told]
         self._told.update(new)
         return new
@@ -137,6 +143,28 @@ class Store:
             with contextlib.suppress(OSError):
                 _make_private(folder)
         return locks.locked(os.path.join(folder, key), wait)
+
+    @property
+    def has_remote(self) -> bool:
+        return bool(self.root and os.environ.get("COMPILEFARM_REMOTE", "").strip())
+
+    @property
+    def remote(self) -> "Remote | None":
+        """Only a miss asks for it, and so only a miss imports it."""
+        if not self.has_remote:
+            return None
+        from . import remote
+
+        self._remote = remote.current()
+        return self._remote
+
+    def fetch_program(self, key: str) -> bool:
+        return bool(self.remote and self.remote.fetch(self, "programs", key).result())
+
+    def share(self, kind: str, key: str) -> None:
+        """Upload a program, or a function key's entries with all that they need, in the background."""
+        if self.remote:
+            self.remote.share(self, kind, key)
 
     def note_write(self) -> None:
         """Count a write towards the next trim. A worker's writes are counted by its caller."""

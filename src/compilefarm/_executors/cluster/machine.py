@@ -3,7 +3,6 @@
 import concurrent.futures
 import dataclasses
 import itertools
-import os
 import pickle
 import threading
 from collections.abc import Callable
@@ -112,6 +111,8 @@ class DaskSlot:
         on_stage("compile")
         store, key = Store(task.cache), outcome.program_key
         with store.lock(key, wait=True):
+            if not programs.find(store, key):
+                store.fetch_program(key)
             offer = Offer(programs.find(store, key))
             outcome = self._call(pickle.dumps((offer, False)), [], lambda: on_stage("compile"))
             assert not isinstance(outcome, Wants)
@@ -160,9 +161,7 @@ def _for_export(task: Task) -> Task:
     variables = {
         name: value for name, value in task.startup.variables.items() if name.startswith(agent.CALLERS_VARIABLES)
     }
-    # XLA divides a program's loops among as many threads as the process that compiles it has.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    startup = task.startup._replace(variables={"NPROC": str(cores)} | variables)
+    startup = task.startup._replace(variables=variables)
     caller = dataclasses.replace(task.caller, environment={}, folder="", path=[], is_remote=True)
     data: Any = pickle.PickleBuffer(task.parcel.data) if len(task.parcel.data) >= _LARGE else task.parcel.data
     parcel = dataclasses.replace(task.parcel, data=data)

@@ -1,0 +1,61 @@
+"""How a job's worker is started: with the caller's devices, with some of them, or with CPU devices that stand in."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from .._jax import context, devices
+from .._jax.target import THREADS
+from .._keys.target import target
+from .._reasons import Code, Reason
+from .._steps.values import check_choice
+from .messages import Startup
+
+_BACKEND_VARIABLES = ("XLA_", "CUDA_", "HIP_", "ROCR_", "NPROC", "PJRT_", "COMPILEFARM_CPU")
+
+
+def with_devices(used: Iterable[Any], everything: Sequence[Any], background: bool) -> Startup:
+    """How to start a worker for a job that uses these of the default backend's devices."""
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_BACKEND_VARIABLES)}
+    variables |= {"PJRT_NPROC": target()[THREADS]} if THREADS in target() else {}
+    options = context.startup_options()
+    chosen = [device for device in everything if device in used]
+    if everything[0].platform != "gpu":
+        return Startup(variables, options, None, background)
+    # A worker takes only what autotuning needs, and returns it.
+    variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    if len(chosen) == len(everything):
+        return Startup(variables, options, None, background)
+    visible = ",".join(str(device.local_hardware_id) for device in chosen)
+    options |= {name: visible for name in options if name.endswith("_visible_devices")}
+    return Startup(variables, options, tuple((device.platform, device.id) for device in chosen), background)
+
+
+def without_devices(background: bool) -> Startup:
+    """For a worker that only lowers, for the caller's platform, and so needs no more than the CPU backend."""
+    everything = jax.devices()
+    options = {"jax_platforms": "cpu", "jax_platform_name": "", "jax_num_cpu_devices": len(everything)}
+    addresses, platform = tuple(map(devices.address, everything)), jax.export.default_export_platform()
+    return Startup({}, options, addresses, background, platform=platform)
+
+
+def why_compile_here(has_cluster: bool) -> Reason | None:
+    """Why no worker is to open the device, if that is known without trying."""
+    mode = os.environ.get("COMPILEFARM_COMPILE", "").strip() or "auto"
+    check_choice("COMPILEFARM_COMPILE", mode, ("auto", "here"))
+    if mode == "here":
+        return Reason(Code.COMPILE_HERE)
+    if jax.process_count() > 1:
+        return Reason(Code.MULTI_HOST)
+    if (backend := jax.default_backend()) not in ("cpu", "gpu"):
+        return Reason(Code.EXCLUSIVE_DEVICE, f"a {backend.upper()}")
+    if backend == "gpu" and not has_cluster and _preallocates():
+        return Reason(Code.EXCLUSIVE_DEVICE, "a GPU whose memory this process has preallocated")
+    return None
+
+
+def _preallocates() -> bool:
+    is_off = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0")
+    return not is_off and os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() != "platform"
