@@ -1,7 +1,8 @@
-"""Several processes share one small cache while they are killed and its files are damaged. No answer may be wrong.
+"""Several processes share one small cache while they are killed or suspended and its files are damaged.
 
 In each round every client requests five functions at once. Meanwhile files are damaged, and one client, fork server
-or worker gets a SIGKILL. A client that died is replaced.
+or worker gets a SIGKILL. A client that died is replaced. In every fourth round the signal is SIGSTOP instead, and the
+others must finish before it is let go on. No answer may be wrong.
 """
 
 import argparse
@@ -64,7 +65,7 @@ def damage(rng, cache, tally):
         tally["damaged files"] += 1
 
 
-def one_round(rng, cache, clients, tally):
+def one_round(rng, cache, clients, tally, suspends):
     """Returns the clients that are still alive."""
     for process in clients:
         process.stdin.write(b"%d\n" % rng.getrandbits(32))
@@ -74,17 +75,21 @@ def one_round(rng, cache, clients, tally):
     family = rng.choice(clients)
     victim = rng.choice([family, *family.children(recursive=True)])
     with contextlib.suppress(psutil.NoSuchProcess):
-        victim.kill()
-        tally["kills"] += 1
+        victim.suspend() if suspends else victim.kill()
+        tally["suspensions" if suspends else "kills"] += 1
     alive = []
-    for process in clients:
+    for process in sorted(clients, key=lambda process: process is victim):
+        if suspends and process is victim:
+            victim.resume()
         words = answer(process, tally)
         tally.update("wrong answers" if word == "wrong" else word for word in words)
-        if words and process is not victim:
+        if words and (suspends or process is not victim):
             alive.append(process)
         else:
             process.communicate()
             tally["errors"] += process.returncode != -signal.SIGKILL
+    with contextlib.suppress(psutil.NoSuchProcess):
+        victim.resume()
     return alive
 
 
@@ -99,10 +104,10 @@ def main():
         return client()
     rng, tally, clients = random.Random(options.seed), Counter(dict.fromkeys(FAULTS, 0)), []
     with tempfile.TemporaryDirectory() as cache:
-        for _ in range(options.rounds):
+        for number in range(options.rounds):
             new = [start_client(cache) for _ in range(options.processes - len(clients))]
             tally["errors"] += sum(answer(process, tally) != ["ready"] for process in new)
-            clients = one_round(rng, Path(cache), clients + new, tally)
+            clients = one_round(rng, Path(cache), clients + new, tally, suspends=number % 4 == 3)
         for process in clients:
             process.communicate()
     print(f"{options.rounds} rounds:", ", ".join(f"{count} {name}" for name, count in tally.items()))

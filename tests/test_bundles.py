@@ -217,3 +217,22 @@ def test_every_missing_field_is_named(farm):
             holder[field] = value
             with pytest.raises(ValueError, match=f"cut.bundle is damaged.*lacks `.*{field}`"):
                 cf.load("cut.bundle")
+
+
+def test_inspect_lists_a_bundle_without_jax_or_unpickling(bundle, box):
+    box.write(
+        "main.py",
+        """
+        import pickle, sys
+        from compilefarm._cli import main
+        pickle.loads = pickle.Unpickler = sys.modules["jax"] = None
+        sys.exit(main(sys.argv[1:]))
+    """,
+    )
+    found = json.loads(box.run("inspect", str(bundle), "--json").stdout)
+    assert found["target"]["jax"] == jax.__version__
+    text = box.run("inspect", str(bundle)).stdout
+    assert all(f"{name}(" in text for name in found["functions"]) and "float32[3]" in text
+    box.write("notes.txt", "no bundle")
+    for name in "notes.txt", "missing":
+        assert name in box.run("inspect", name, status=2).stderr

@@ -261,3 +261,42 @@ def test_the_installed_command_builds_the_manuals_manifest(box):
     box.write("model.py", "def predict(batch, rate, mode): return batch * rate * len(mode)")
     command = str(Path(sys.executable).with_name("compilefarm"))
     assert set(taken(box.run("build", "farm.toml", "--json", python=[command])).values()) == {"worker"}
+
+
+DERIVATIVES = """
+    [config]
+    jax_enable_x64 = true
+
+    [jobs.fit]
+    function = "likelihood"
+    transform = ["derivative", "vmap"]
+    args = ["f64[n, 4]"]
+    sweep = { likelihood = ["model:quartic", "model:cubic"], derivative = [[], "hessian"], n = [2] }
+"""
+
+
+def test_a_manifest_sweeps_functions_and_transformations_under_its_config(box):
+    box.write(
+        "model.py",
+        "import jax.numpy as jnp\nONE = jnp.ones(4)\ndef quartic(p): return p**4 @ ONE\ndef cubic(p): return p**3 @ ONE",
+    )
+    box.write("farm.toml", DERIVATIVES)
+    jobs = json.loads(cli(box, "build", "--json", "farm.toml").stdout)["jobs"]
+    assert [job["route"] for job in jobs] == ["worker"] * 4
+    assert jobs[1]["name"] == "fit[likelihood=model:quartic, derivative=hessian, n=2]"
+    box.script("""
+        jax.config.update("jax_enable_x64", True)
+        import model
+        for made, first in (jax.vmap(jax.hessian(model.quartic)), 12), (jax.vmap(model.cubic), 4):
+            function = cf.jit(made)
+            assert (function(np.ones((2, 4))).ravel()[0], routes(function)) == (first, ["cached"])
+    """).run()
+    for old, new, status, words in [
+        ("jax_enable_x64 = true", "", 0, "64-bit arrays are built as 32-bit"),
+        ("x64", "x46", 2, "config.jax_enable_x46: JAX has no such option. Did you mean 'jax_enable_x64'?"),
+        ('"vmap"', '"vmpa"', 2, "Did you mean 'vmap'?"),
+    ]:
+        box.write("other.toml", DERIVATIVES.replace(old, new))
+        assert words in cli(box, "build", "other.toml", "-k", "cubic, derivative=[]", "-j0", status=status).stderr
+    assert "differ in [config]" in cli(box, "build", "farm.toml", "model.py", status=2).stderr
+    assert "compilefarm run --retrace auto model.py" in cli(box, "explain", "model.py", status=2).stderr

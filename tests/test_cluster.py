@@ -262,3 +262,32 @@ def test_a_wrong_cluster_is_refused_with_a_remedy(box):
         cf.Farm(cluster=8786)
     program = "import sys, compilefarm; sys.modules['distributed'] = None; compilefarm.Farm(cluster='x')"
     assert "pip install 'compilefarm[dask]'" in box.run(python=["-c", program], status=1).stderr
+
+
+def local_cluster(**options):
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    return distributed.LocalCluster(threads_per_worker=1, memory_limit=0, **loopback, **options)
+
+
+@pytest.mark.slow
+def test_a_paused_machine_is_passed_over(pair):
+    def set_status(name, dask_worker):
+        dask_worker.status = distributed.Status[name]
+
+    paused = [min(pair.client.nthreads())]
+    with cf.Farm(cluster=pair.client, workers=0) as farm:
+        pair.client.run(set_status, "paused", workers=paused)
+        try:
+            functions = farm.compile_all([lambda a, k=k: a * k + 0.125 for k in range(3)], (x,), timeout=20)
+        finally:
+            pair.client.run(set_status, "running", workers=paused)
+    assert [(function(x)[0], *routes(function)) for function in functions] == [(k + 0.125, "worker") for k in range(3)]
+
+
+@pytest.mark.slow
+def test_an_adaptive_cluster_sees_the_queue():
+    with local_cluster(n_workers=0) as cluster:
+        with cf.Farm(cluster=cluster.scheduler_address, workers=0) as farm:
+            farm.compile_all([lambda a, k=k: a * k for k in range(50)], (x,), wait=False)
+            until(lambda: cluster.scheduler.adaptive_target() >= 5, 20)
+        until(lambda: not cluster.scheduler.tasks, 20)

@@ -48,10 +48,11 @@ def test_cache_entries(monkeypatch):
 
 
 @pytest.mark.parametrize("version", ["0.10.2", "0.12.1"])
-def test_bundles_on_their_jax_and_later_ones(version):
+@pytest.mark.parametrize("folder", ["format-1", "format-2"])
+def test_bundles_on_their_jax_and_later_ones(version, folder):
     if tuple(map(int, version.split("."))) > jax.__version_info__:
         pytest.skip("saved by a later JAX")
-    check(cf.load(FIXTURES / f"jax-{version}.bundle")["step"])
+    check(cf.load(FIXTURES.parent / folder / f"jax-{version}.bundle")["step"])
 
 
 def test_pickles():

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from typing import IO
 
@@ -15,6 +16,20 @@ def working_folder() -> str:
         return _getcwd()
     except OSError:
         return ""
+
+
+def import_path() -> list[str]:
+    """`sys.path`, absolute. With no working folder, there is nothing for a relative one to mean."""
+    here = working_folder()
+    folders = [os.path.join(here, folder) for folder in sys.path if isinstance(folder, str)]
+    return [os.path.normpath(folder) for folder in folders if os.path.isabs(folder)]
+
+
+def reopen_standard_streams() -> None:
+    """Lead those that are closed to nowhere. A socket would otherwise get the number, and whatever is printed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 is_worker = False
+is_ending = False  # It is waiting for its last threads, which should wait for nothing themselves.
 _unsafe = False
 _listeners: list[Callable[[], None]] = []
 

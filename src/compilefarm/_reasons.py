@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+_ROOM = 200  # Characters.
+
 
 @enum.unique
 class Code(enum.Enum):
@@ -74,8 +76,20 @@ class Reason(NamedTuple):
     missed: "Reason | None" = None  # Why the job missed, if this says only why no worker then built it.
 
     def __str__(self) -> str:
-        prose = self.code.value.format(subject=self.subject, detail=self.detail)
-        return f"{self.missed}, and {prose}" if self.missed else prose
+        return self._words(_ROOM)
+
+    def _words(self, room: int) -> str:
+        if self.missed:
+            own = self._replace(missed=None)._words(room // 2)
+            return f"{self.missed._words(room - len(own))}, and {own}"
+        room = max(room - len(self.code.value.format(subject="", detail="")), 60)
+        subject = _shortened(self.subject, max(room - len(self.detail) * ("{detail}" in self.code.value), room // 2))
+        return self.code.value.format(subject=subject, detail=_shortened(self.detail, room - len(subject)))
+
+
+def _shortened(text: str, room: int) -> str:
+    """In the middle, since a path or an error has what matters at both ends."""
+    return text if len(text) <= room else f"{text[: room // 2 - 2]} … {text[-(room // 2 - 1) :]}"
 
 
 class Fallback(Exception):

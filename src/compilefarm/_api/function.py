@@ -20,8 +20,8 @@ from .._errors import CompileError
 from .._executors import resources
 from .._executors.pool import WorkerPool, shared
 from .._executors.scheduler import Urgency
-from .._jax import calling, objects
-from .._jax.context import CallContext, Context, call_context, why_only_jit
+from .._jax import calling, capabilities, objects
+from .._jax.context import CallContext, Context, call_context, is_outermost, why_only_jit
 from .._jax.signature import Signature
 from .._keys import wrappers
 from .._keys.recipes import type_name
@@ -125,6 +125,11 @@ class Function(Generic[_P, _R]):
                 if reason := why_only_jit():
                     raise Fallback(*reason)
                 signature = Signature.of(self._jitted, spec.args, spec.kwargs)[0]
+                for leaf in [leaf for leaf in signature.leaves if any(map(jax.export.is_symbolic_dim, leaf.shape))]:
+                    raise ValueError(
+                        f"{self._name}: its spec has the symbolic shape {leaf.shape}, and XLA compiles only for fixed "
+                        "sizes. Give a list of specs, one for each size."
+                    )
                 signature = signature if spec.device is None else signature.on(spec.device)
                 self._add(self._job(signature, context, label=given._title, example=spec), call_context())
             except Fallback as fallback:
@@ -164,7 +169,7 @@ class Function(Generic[_P, _R]):
         verdicts.settle(self._policy.cache)
         leave: Callable[..., Any] = self._jitted
         if why_only_jit():
-            return leave
+            return leave if capabilities.why_not("signature") or is_outermost() else surprises.guarded(self._key, leave)
         self._begin()
         try:
             signature, arrays = Signature.of(self._jitted, args, kwargs)

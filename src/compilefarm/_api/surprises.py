@@ -5,6 +5,8 @@ import contextvars
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from .._errors import CompileError
+from .._jax import capabilities, compiling
 from .._jax.signature import Signature
 
 _forbidden = contextvars.ContextVar("no_compile", default=False)
@@ -25,6 +27,22 @@ def prohibition(why: Callable[[str], str] = str) -> Callable[[str], Exception] |
     if not _forbidden.get():
         return None
     return lambda reason: RuntimeError(f"no_compile() forbids compiling it: {why(reason)}. Add this call to its specs.")
+
+
+def guarded(name: Any, jitted: Callable[..., Any]) -> Callable[..., Any]:
+    """For a call under `grad` or `vmap`. JAX compiles that itself, unless an outer jit is tracing it."""
+    if not _forbidden.get() or capabilities.why_not("program_cache"):
+        return jitted
+
+    def refuse(program: Any) -> None:
+        remedy = "Put the transformation inside, as in jit(grad(f))"
+        raise CompileError({name: RuntimeError(f"no_compile() forbids compiling it under a transformation. {remedy}.")})
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with compiling.providing(refuse):
+            return jitted(*args, **kwargs)
+
+    return call
 
 
 def difference(jitted: Any, signature: Signature, call_context: Any, known: Iterable[tuple[Signature, Any]]) -> str:

@@ -1,6 +1,7 @@
 """The command line. A command's code is imported only when it runs, so that help and `cache` need no JAX."""
 
 import argparse
+import errno
 import importlib
 import io
 import math
@@ -10,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._errors import UsageError, printable
+from .._files import reopen_standard_streams
 
 _TARGETS = (
     "file.py[:name], package.module[:name] or a TOML manifest. The name (default: jobs) is a mapping of names to "
@@ -100,6 +102,9 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is not None or sys.argv[1:2] != ["run"]:  # A program gets its streams as they are.
+        reopen_standard_streams()
+        sys.stdout, sys.stderr = (stream or io.StringIO() for stream in (sys.stdout, sys.stderr))
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -117,4 +122,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        if error.filename or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EIO):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"compilefarm: stdout cannot be written ({error.strerror}). Send it elsewhere.", file=sys.stderr)
+        return 1
     return status

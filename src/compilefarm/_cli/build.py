@@ -63,7 +63,7 @@ def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Result], f
 
         def finish_first() -> None:
             under_way[0].wait(under_way[0].jobs)
-            results.extend(job.result for job in under_way.pop(0).jobs)
+            results.extend(_without_frames(job.result) for job in under_way.pop(0).jobs)
 
         def states() -> list[tuple[str, Result]]:
             jobs = [job for batch in list(under_way) for job in batch.jobs]
@@ -90,6 +90,15 @@ def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Result], f
         if message not in problems or functions is not None:
             print(f"warning: {printable(message)}", file=sys.stderr)
     return results, time.perf_counter() - started, problems if functions is None else []
+
+
+def _without_frames(result: Result) -> Result:
+    """An error's frames hold its whole group of jobs. Their lines stay, if the user's code may be among them."""
+    if isinstance(result.error, NotCached):
+        result.error.__traceback__ = None
+    elif result.error:
+        traceback.clear_frames(result.error.__traceback__)
+    return result
 
 
 def _save(functions: "dict[str, Function[..., Any]]", path: str) -> list[str]:

@@ -1,24 +1,29 @@
 """A TOML manifest: functions by name, with arguments written as text."""
 
 import contextlib
+import functools
 import itertools
 import math
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .._api.spec import Spec, Wanted
-from .._errors import UsageError, summary
+from .._errors import UsageError, printable, summary
 from . import importing, shapes, toml
 
 MOST_JOBS = 100_000
 _JIT_OPTIONS = {"static_argnums": int, "static_argnames": str, "donate_argnums": int, "donate_argnames": str}
-_FIELDS = {
+_FIELDS: dict[str, tuple[Any, str]] = {
     "function": (str, "a string"),
     "args": (list, "a list"),
     "kwargs": (dict, "a table"),
     "sweep": (dict, "a table"),
+    "transform": ((list, str), "a list of names"),
 }
+_TRANSFORMS = ("grad", "value_and_grad", "hessian", "jacfwd", "jacrev", "vmap")
+_WIDE = ("float64", "int64", "uint64", "complex128")
 
 
 @contextlib.contextmanager
@@ -29,11 +34,39 @@ def _at(path: str, key: str) -> Iterator[None]:
         raise UsageError(f"{path}: {key}: {error}") from error
 
 
+def config_of(path: str) -> dict[str, Any]:
+    config = toml.read(path).get("config", {})
+    if not isinstance(config, dict):
+        raise UsageError(f"{path}: config: it is not a table. Put JAX's options under the heading [config].")
+    for name, value in config.items():
+        if not isinstance(value, bool | int | float | str):
+            raise UsageError(f"{path}: config.{name[:60]}: it must be true, false, a number or a string.")
+    return config
+
+
+def configure(path: str, config: dict[str, Any]) -> None:
+    """Call this as soon as JAX is imported, so that the user's modules make their arrays under these options."""
+    import jax
+
+    for name, value in config.items():
+        with _at(path, f"config.{name[:60]}"):
+            if name not in jax.config.values:
+                raise ValueError(
+                    f"JAX has no such option. {shapes.suggestion(name, jax.config.values, 'Check its name.')}"
+                )
+            if type(jax.config.values[name]) is bool and type(value) is not bool:
+                raise ValueError("it must be true or false, with no quotes.")
+            try:
+                jax.config.update(name, value)
+            except Exception as error:
+                raise ValueError(f"JAX refuses it ({summary(error)}).") from error
+
+
 def read(path: str) -> list[Wanted]:
     """All that can be checked without running the user's code is checked first."""
     document = toml.read(path)
-    for key in document.keys() - {"jobs"}:
-        remedy = shapes.suggestion(key, ["jobs"], "Put each job under a heading like [jobs.predict].")
+    for key in document.keys() - {"jobs", "config"}:
+        remedy = shapes.suggestion(key, ["jobs", "config"], "Put each job under a heading like [jobs.predict].")
         raise UsageError(f"{path}: {key[:60]}: unknown key. {remedy}")
     tables = document.get("jobs")
     if not isinstance(tables, dict) or not tables:
@@ -46,7 +79,8 @@ def read(path: str) -> list[Wanted]:
             count = math.prod(map(len, sweep.values()))
             if (total := total + count) > MOST_JOBS:
                 raise ValueError(f"it takes the manifest past the limit of {MOST_JOBS:,} jobs. Sweep fewer values.")
-    return [_request(path, name, table, sweeps[name]) for name, table in tables.items()]
+    variants = [(name, each) for name, table in tables.items() for each in _variants(path, name, table, sweeps[name])]
+    return [_request(path, name, tables[name], sweeps[name], *variant) for name, variant in variants]
 
 
 def _check(path: str, key: str, table: Any) -> None:
@@ -90,17 +124,46 @@ class _Variables(dict[str, Any]):
         return super().__getitem__(name)
 
 
-def _request(path: str, name: str, table: dict[str, Any], sweep: dict[str, list[Any]]) -> Wanted:
+def _variants(
+    path: str, name: str, table: dict[str, Any], sweep: dict[str, list[Any]]
+) -> Iterator[tuple[dict[str, Any], str, list[str]]]:
+    """Each function that a job's sweep makes: the values that choose it, its address and its transformations."""
+    words = [word if isinstance(word, str) else repr(word) for word in _listed(table.get("transform", []))]
+    words = list(map(shapes.canonical, words))
+    names = [each for each in sweep if each in (shapes.canonical(table["function"]), *words)]
+    for values in itertools.product(*(sweep[each] for each in names)):
+        chosen = dict(zip(names, values, strict=True))
+        transforms = [str(each).strip() for word in words for each in _listed(chosen.get(word, word))]
+        for transform in [each for each in transforms if each not in _TRANSFORMS]:
+            remedy = shapes.suggestion(transform, [*_TRANSFORMS, *sweep], f"Give {', '.join(_TRANSFORMS)}.")
+            raise UsageError(f"{path}: jobs.{name}.transform: {transform[:60]!r} is not a transformation. {remedy}")
+        yield chosen, str(chosen.get(shapes.canonical(table["function"]), table["function"])), transforms
+
+
+def _title(name: str, variables: dict[str, Any]) -> str:
+    return f"{name}[{', '.join(f'{key}={value}' for key, value in variables.items())}]" if variables else name
+
+
+def _request(
+    path: str,
+    name: str,
+    table: dict[str, Any],
+    sweep: dict[str, list[Any]],
+    chosen: dict[str, Any],
+    address: str,
+    transforms: list[str],
+) -> Wanted:
     with _at(path, f"jobs.{name}.function"):
-        if ":" not in table["function"]:
-            raise ValueError(f"{table['function'][:60]!r} names no function. Write it like 'model:predict'.")
-        function = importing.find(table["function"], os.path.dirname(os.path.abspath(path)))
+        if ":" not in address:
+            raise ValueError(f"{address[:60]!r} names no function. Write it like 'model:predict'.")
+        function = importing.find(address, os.path.dirname(os.path.abspath(path)))
         if not callable(function):
-            raise ValueError(f"{table['function']} is a {type(function).__name__}, not a function.")
+            raise ValueError(f"{address} is a {type(function).__name__}, not a function.")
     with _at(path, f"jobs.{name}"):
-        function, statics = _jitted(function, {option: table[option] for option in _JIT_OPTIONS if option in table})
+        options = {option: table[option] for option in _JIT_OPTIONS if option in table}
+        function, statics = _jitted(_transformed(function, transforms), options)
     args, kwargs, specs = table.get("args", []), table.get("kwargs", {}), []
-    for values in itertools.product(*sweep.values()):
+    for values in itertools.product(*([chosen[each]] if each in chosen else sweep[each] for each in sweep)):
         variables = _Variables(zip(sweep, values, strict=True))
         spec = Spec(
             *(
@@ -112,11 +175,17 @@ def _request(path: str, name: str, table: dict[str, Any], sweep: dict[str, list[
                 for k, v in kwargs.items()
             },
         )
-        for unused in sweep.keys() - variables.used:
+        for unused in sweep.keys() - variables.used - chosen.keys():
             raise UsageError(f"{path}: jobs.{name}.sweep.{unused}: no argument uses it. Use it as a size or a value.")
-        spec._title = f"{name}[{', '.join(f'{k}={v}' for k, v in variables.items())}]" if sweep else name
+        spec._title = _title(name, variables)
         specs.append(spec)
-    return Wanted(name, function, specs)
+    return Wanted(_title(name, chosen), function, specs)
+
+
+def _transformed(function: Any, transforms: list[str]) -> Any:
+    import jax
+
+    return functools.reduce(lambda inner, name: getattr(jax, name)(inner), transforms, function)
 
 
 def _is_static(statics: set[int | str] | None, *places: int | str) -> bool | None:
@@ -169,6 +238,14 @@ def _value(path: str, key: str, value: Any, variables: _Variables, is_static: bo
         array = shapes.parse(value, variables)
     import jax
 
+    if array.dtype in _WIDE and not jax.config.values["jax_enable_x64"]:
+        _warn_of_narrowing(path)
     return jax.ShapeDtypeStruct(
         array.shape, jax.random.key_dtype() if array.dtype == "key" else jax.numpy.dtype(array.dtype)
     )
+
+
+@functools.cache
+def _warn_of_narrowing(path: str) -> None:
+    remedy = "If your program uses them, add jax_enable_x64 = true under [config]."
+    print(f"warning: {printable(path)}: its 64-bit arrays are built as 32-bit ones. {remedy}", file=sys.stderr)

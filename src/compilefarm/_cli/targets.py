@@ -10,10 +10,12 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._api import spec
+from .._api.import_hook import after_import
 from .._api.spec import Wanted
 from .._errors import UsageError
 from .._executors import resources
 from .._executors.pool import WorkerPool
+from .._files import working_folder
 from .._steps.values import Policy
 from . import importing, manifest
 from .cache import open_store
@@ -50,9 +52,10 @@ def pool(options: argparse.Namespace) -> "contextlib.closing[WorkerPool]":
 def read(options: argparse.Namespace) -> list[Wanted]:
     """The selected requests, with distinct names, and a title on each spec. The targets are the first to import JAX."""
     requests: dict[str, Wanted] = {}
+    _configure(options.targets)
     for target in dict.fromkeys(options.targets):
         sys.argv[:] = [target]  # A script may read its arguments on import, and ours are not for it.
-        for request in manifest.read(target) if target.lower().endswith(".toml") else _read_python(target):
+        for request in manifest.read(target) if _is_manifest(target) else _read_python(target):
             name = str(request.key)
             prefix = f"{target}:" if name in requests else ""
             specs = [copy.copy(one) for one in request.specs]
@@ -71,8 +74,23 @@ def read(options: argparse.Namespace) -> list[Wanted]:
     return [request for request in requests.values() if request.specs]
 
 
+def _is_manifest(target: str) -> bool:
+    return target.lower().endswith(".toml")
+
+
+def _configure(targets: list[str]) -> None:
+    first, *_ = configs = [manifest.config_of(target) if _is_manifest(target) else {} for target in targets]
+    for target, config in zip(targets, configs, strict=True):
+        if config != first:
+            raise UsageError(
+                f"{targets[0]} and {target} differ in [config], which holds for a process. Build them apart."
+            )
+    if first:
+        after_import("jax", lambda: manifest.configure(targets[0], first))
+
+
 def _read_python(target: str) -> list[Wanted]:
-    found = importing.find(target, os.getcwd(), default="jobs")
+    found = importing.find(target, working_folder(), default="jobs")
     if callable(found) and not isinstance(found, Mapping):
         with importing.users_code(f"calling {target}"):
             found = found()
@@ -87,9 +105,10 @@ def _read_python(target: str) -> list[Wanted]:
 def groups(
     wanted: list[Wanted], options: argparse.Namespace, functions: "dict[str, Function[..., Any]] | None" = None
 ) -> "Iterator[list[Job]]":
-    """The jobs, made a group at a time. Their functions go into `functions`, if it is given.
+    """The jobs, made a group at a time from specs that are then let go.
 
-    A `compilefarm.jit` function keeps its own `cache`, `retrace` and `salt`, since the program will ask with those.
+    Their functions go into `functions`, if it is given. A `compilefarm.jit` function keeps its own `cache`, `retrace`
+    and `salt`, since the program will ask with those.
     """
     from .._api.function import Function, settled_context
     from .._api.request import jit_of
@@ -100,15 +119,18 @@ def groups(
     for key, given, specs in wanted:
         own = given._policy if isinstance(given, Function) else Policy()
         policy = Policy(options.cache or own.cache or None, own.retrace, own.salt, options.timeout)
-        with importing.users_code(f"reading the spec of {key}"):
-            if id(given) not in jits:
-                jits[id(given)] = jit_of(given)
-            function = Function._of(jits[id(given)], key, str(key), policy, is_precompiled=True)
-            waiting += function._expect(specs, context)
-        if functions is not None:
-            functions[str(key)] = function
-        while len(waiting) >= _GROUP:
-            yield waiting[:_GROUP]
-            waiting, jits = waiting[_GROUP:], {}
+        while specs:  # A function holds its jobs, so one that is not kept gets no more than a group.
+            size = _GROUP if functions is None else len(specs)
+            with importing.users_code(f"reading the spec of {key}"):
+                if id(given) not in jits:
+                    jits[id(given)] = jit_of(given)
+                function = Function._of(jits[id(given)], key, str(key), policy, is_precompiled=True)
+                waiting += function._expect(specs[:size], context)
+            del specs[:size]
+            if functions is not None:
+                functions[str(key)] = function
+            while len(waiting) >= _GROUP:
+                yield waiting[:_GROUP]
+                waiting, jits = waiting[_GROUP:], {id(given): jits[id(given)]}
     if waiting:
         yield waiting

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from .._errors import summary
+from .._files import working_folder
 from .._jax import objects
 from .._jax.census import Census, Line
 from .._jax.signature import Signature, parameter_names
@@ -29,7 +30,7 @@ def _place(line: Line | None) -> str:
     if line is None:
         return "installed code"
     file, number = line
-    return f"{os.path.relpath(file) if file.startswith(os.getcwd() + os.sep) else file}:{number}"
+    return f"{file.removeprefix(os.path.join(working_folder(), ''))}:{number}"
 
 
 def _on_census(census: Census) -> Iterator[str]:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from types import FrameType
 from typing import Any
 
+from .._files import working_folder
 from .._keys import packages
 
 _STORM = 10  # Compiles of one function from one line.
@@ -128,10 +129,7 @@ def _callers_line() -> tuple[str, int]:
 
 
 def _short(file: str) -> str:
-    try:
-        return file.removeprefix(os.path.join(os.getcwd(), ""))
-    except OSError:
-        return file
+    return file.removeprefix(os.path.join(working_folder(), ""))
 
 
 def _some(count: int, noun: str) -> str:

@@ -21,7 +21,7 @@ _RECENT = 30 * _DAY
 
 
 def _index(jitted: Any) -> str:
-    return digest(f"signatures\0{history.qualified_name(jitted)}")
+    return digest(f"signatures\0{history.identity(jitted)}")
 
 
 def _read(store: Store, jitted: Any) -> dict[str, Any]:

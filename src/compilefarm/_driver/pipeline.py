@@ -37,7 +37,7 @@ _Part = Generator[Here | Elsewhere, Any, Any]
 REMEMBERED = frozenset(
     Code[name]
     for name in """JIT_ONLY NOT_PICKLED NOT_UNPICKLED COPY_DIFFERS SIDE_EFFECTS RANDOM_STATE OUTSIDE_KEY KEY_PATHS
-    PROCESS_DEPENDENT STATE_DIFFERS WORKER_DIFFERS DEVICE_LIST RAISED CANNOT_RETURN DOES_NOT_LOAD SPEAKS""".split()  # noqa: SIM905
+    PROCESS_DEPENDENT STATE_DIFFERS WORKER_DIFFERS DEVICE_LIST RAISED CANNOT_RETURN SPEAKS""".split()  # noqa: SIM905
 )
 
 
@@ -154,7 +154,7 @@ def _use(batch: "Batch", plan: Plan, progress: Progress, found: Found, lowering:
             )
         except NeedsAClass:
             loaded = yield Here(functools.partial(work, True))
-        result = result._replace(executable=loaded.executable, artifact=artifact._replace(convention=b""))
+        result = result._replace(executable=loaded.executable, artifact=loaded.artifact)
     if not purpose.urgency and (has_effects or (not purpose.background and (plan.order or batch.may_change_objects))):
         yield Here(functools.partial(_settle, batch, plan, found, loaded, lowering), evidence.has_writes)
     return result
@@ -261,7 +261,7 @@ def _compile(
     store.trim(batch.purpose.writes_per_trim)
     is_to_be_certified = artifact and plan.order and plan.order.only_lowers
     here = CompiledHere(artifact, lowering.module_digest(), convention) if artifact and is_to_be_certified else None
-    return executable, here, artifact, was_cached
+    return executable, here, artifact and artifact.to_keep(), was_cached
 
 
 def _certify(batch: "Batch", plan: Plan, answer: Progress, here: CompiledHere) -> Reason | None:

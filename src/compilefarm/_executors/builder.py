@@ -7,9 +7,10 @@ import logging
 import os
 import random
 import sys
+import tempfile
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ import psutil
 from .._errors import is_out_of_memory, summary
 from .._jax import census, context, devices
 from .._jax.context import Context
-from .._jax.executable import has_foreign_calls
+from .._jax.executable import has_foreign_calls, why_not_stored
 from .._jax.program import Lowering
 from .._keys import dependencies, libraries, memos, packages
 from .._keys.dependencies import observe
@@ -37,13 +38,21 @@ from .._steps.trace import essence_digest, trace
 from .._steps.values import Certificate, Evidence, Stopwatch, seconds_by_phase
 from .._storage.entry import Entry
 from .._storage.store import Store
-from .messages import Built, CallerState, Counted, Lowered, Outdated, Parcel, Raised, Refused, Startup, Task
+from .messages import WAITS, Built, CallerState, Counted, Lowered, Outdated, Parcel, Raised, Refused, Startup, Task
 
 
 def set_environment(wanted: dict[str, str]) -> None:
     for name in os.environ.keys() - wanted.keys():
         del os.environ[name]
     os.environ.update(wanted)
+
+
+def _change_folder(folder: str) -> None:
+    """To a deleted one, if the caller's has been deleted."""
+    if folder:
+        return os.chdir(folder)
+    with tempfile.TemporaryDirectory() as doomed:
+        os.chdir(doomed)
 
 
 def _set_log_levels(levels: dict[str, tuple[int, bool]]) -> None:
@@ -71,9 +80,21 @@ def _ambient_state() -> dict[Reason, Any]:
 class _WorkersStore(Store):
     """The cache's folder. Only the caller talks to the remote."""
 
-    def __init__(self, folder: str | None, ask: Callable[[str], Entry | None] | None) -> None:
+    def __init__(
+        self, folder: str | None, ask: Callable[[str], Entry | None] | None, announce: Callable[[str], None]
+    ) -> None:
         super().__init__(folder)
-        self._ask = ask
+        self._ask, self._announce = ask, announce
+
+    @contextlib.contextmanager
+    def lock(self, key: str, wait: bool) -> Iterator[bool]:
+        with super().lock(key, wait=False) as is_ours:
+            if is_ours:
+                yield True
+                return
+        self._announce(WAITS)
+        with super().lock(key, wait) as is_ours:
+            yield is_ours
 
     def fetch_program(self, key: str) -> bool:
         return bool(self._ask and self._ask(key))
@@ -141,7 +162,7 @@ class Builder:
 
     def _enter(self, caller: CallerState) -> None:
         set_environment(caller.environment)
-        os.chdir(caller.folder)
+        _change_folder(caller.folder)
         sys.path[:], sys.argv[:] = caller.path, caller.argv
         sys.setrecursionlimit(caller.recursion_limit)
         sys.path_importer_cache.clear()
@@ -258,13 +279,15 @@ class Builder:
     def _compile(
         self, task: Task, lowering: Lowering, evidence: Evidence, writes: list[Write], watch: Stopwatch
     ) -> Built | Refused:
-        store: Store = self._store(task.cache, self._ask if task.asks_for_programs else None)
+        store: Store = self._store(task.cache, self._ask if task.asks_for_programs else None, self._announce)
         store = _CallersStore(self._ask) if task.caller.is_remote else store
         with watch.phase("compile+write" if writes else "compile"):
             _, convention, artifact, was_cached = compile(lowering, store, task.name)
         try:
             if artifact is None:
-                raise TypeError("XLA cannot serialize its executable")
+                return Refused(
+                    Reason(Code.CANNOT_RETURN, why_not_stored(lowering.program().custom_calls())), compiled=True
+                )
             artifact = artifact._replace(convention=self._pack(convention, writes))
         except Exception as error:
             return Refused(Reason(Code.CANNOT_RETURN, summary(error)), compiled=not was_cached)

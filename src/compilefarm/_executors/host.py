@@ -16,13 +16,15 @@ from typing import Any
 
 import psutil
 
+from .._files import reopen_standard_streams
 from .._reasons import Code, Reason
+from .._storage import locks
 from . import launch, resources, spawned
 from .channel import receive, send
-from .messages import Died, Offer, Outcome, Outdated, Refused, Startup, Task, TimedOut, Wants
+from .messages import WAITS, Died, Offer, Outcome, Outdated, Refused, Startup, Task, TimedOut, Wants
 
 _TICK = 0.1
-_LONGEST_START = 300
+_LONGEST_START = _LONGEST_TRANSFER = 300
 _RECYCLE_ABOVE = 1536 << 20  # Resident bytes. XLA and JAX's caches give little back, and a new fork costs milliseconds.
 _IDLE_LIMIT = 130_000_000  # Bytes of its own that a worker may hold while it has nothing to do.
 
@@ -40,10 +42,21 @@ if hasattr(os, "register_at_fork"):
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    reopen_standard_streams()
     pair = socket.socketpair()
     for end in pair:
         end.setblocking(True)  # Whatever the user gave `socket.setdefaulttimeout`.
     return pair
+
+
+def _is_stopped(pid: int | None) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return pid is not None and psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
+
+
+class _Overdue(Exception):
+    pass
 
 
 class Host:
@@ -84,6 +97,11 @@ class Host:
     @property
     def is_started(self) -> bool:
         return self._fork_server is not None
+
+    @property
+    def pid(self) -> int | None:
+        server = self._fork_server
+        return server[0].pid if server else None
 
     @property
     def is_serving(self) -> bool:
@@ -132,7 +150,8 @@ class _Worker:
         self.startup: Startup = task.startup
         # Stages have a socket that nobody waits on: waking up for each would be a large share of a small job.
         (self._status, self._channel, self._stages), self._in_transit = host.request_worker(task.parcel.modules)
-        self._host = host
+        self._host, self._ticks_stopped = host, 0
+        self._channel.settimeout(_LONGEST_TRANSFER)
         self._stages.setblocking(False)
         self._process: psutil.Process | None = None
         self._holds: tuple[str, str] = ("", "")
@@ -149,7 +168,12 @@ class _Worker:
             if self.stage != "start":
                 on_stage(self.stage)
             if time.monotonic() > self._deadline:
-                raise TimeoutError
+                raise _Overdue
+            self._ticks_stopped = (self._ticks_stopped + 1) * _is_stopped(self._pid)
+            if self._ticks_stopped * _TICK > locks.SILENCE:
+                if self._in_transit:
+                    self._host.stop()
+                raise EOFError
             if self._in_transit and not self._host.is_serving:
                 raise EOFError
 
@@ -164,13 +188,18 @@ class _Worker:
                 self.is_ready = True
             send(self._channel, self._without_what_it_holds(message) if isinstance(message, Task) else message)
             outcome: Outcome | Outdated | Wants = self._next(self._channel, tick)
-        except TimeoutError:
+        except _Overdue:
             return TimedOut(self.stage)
         except (EOFError, OSError, psutil.Error):
             self._look()
             return Died(self._cause_of_death(), self.stage, self.memory)
         self._look()
         return outcome
+
+    @property
+    def _pid(self) -> int | None:
+        """That of the process which owes an answer."""
+        return self._process.pid if self._process else self._host.pid
 
     def _without_what_it_holds(self, task: Task) -> Task:
         held, self._holds = self._holds, (task.caller.token, task.parcel.token)
@@ -188,11 +217,14 @@ class _Worker:
 
     def _look(self) -> None:
         """Bring `stage` and `memory` up to date. The job's time runs from its first stage."""
-        was = self.stage
+        was, words = self.stage, []
         with contextlib.suppress(OSError):
-            self.stage = [was, *self._stages.recv(4096).decode().split()][-1]
+            words = self._stages.recv(4096).decode().split()
+        self.stage = [was, *(word for word in words if word != WAITS)][-1]
         if was == "start" != self.stage:
             self._deadline = time.monotonic() + self._timeout
+        if WAITS in words:  # The holder may be suspended, which is no fault of the function's.
+            self._deadline += locks.SILENCE + 1
         with contextlib.suppress(psutil.Error):
             self.memory = (self._process and self._process.memory_info().rss) or self.memory
 
@@ -202,6 +234,8 @@ class _Worker:
         return self.memory
 
     def _cause_of_death(self) -> str:
+        if self._ticks_stopped:
+            return "was suspended"
         try:
             if self._process is None or not wait([self._status], 2):
                 return "was lost"

@@ -4,16 +4,14 @@ import os
 import subprocess
 import sys
 
+from .._files import import_path
+
 # Importing JAX makes no garbage, and takes a sixth less time with the collector off. Workers turn it on again.
 _BOOTSTRAP = (
     "import gc, importlib, sys; gc.disable(); sys.path[:] = sys.argv[3:]; "
     "importlib.import_module('compilefarm._executors.' + sys.argv[1]).main(*map(int, sys.argv[2].split()))"
 )
 CAN_PASS_DESCRIPTORS = sys.platform != "win32"  # The fork server needs that.
-
-
-def import_path() -> list[str]:
-    return [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
 
 
 def interpreter(

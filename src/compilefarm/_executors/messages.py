@@ -11,6 +11,7 @@ from .._steps.values import Artifact, Certificate, Evidence
 from .._storage.entry import Entry
 
 _serial = itertools.count()
+WAITS = "waits"  # A worker says this among its stages when another process holds its program's lock.
 
 
 def _token() -> str:

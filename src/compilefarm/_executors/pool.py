@@ -172,10 +172,11 @@ class WorkerPool:
             if future in self._running:
                 self._running[future].interrupt()
 
-    def _fill_slots(self) -> None:
+    def _fill_slots(self) -> int:
+        """Returns how many jobs have yet to start."""
         with self._changed:
             if self._is_closed or not len(self._scheduler):
-                return
+                return 0
             here = self._nowhere if self.why_none_here else self._this_machine()
             for machine in [here, *(self._cluster.machines() if self._cluster else ())]:
                 for _ in range(min(machine.size, len(self._work)) - self._slots_in_use[machine]):
@@ -183,6 +184,7 @@ class WorkerPool:
                     thread.start()
                     self._threads.add(thread)
                     self._slots_in_use[machine] += 1
+            return len(self._scheduler)
 
     def close(self) -> None:
         """End every worker. The futures of unfinished work get `PoolClosed`."""

@@ -44,14 +44,15 @@ def free_memory(proc: str = "/proc/self/cgroup", mount: str = "/sys/fs/cgroup") 
     memory = psutil.virtual_memory()
     free = memory.available
     for folder in _groups("memory", proc, mount):
-        use = _words(folder, "memory.max", "memory.current") or _words(
-            folder, "memory.limit_in_bytes", "memory.usage_in_bytes"
-        )
-        if use and use[0].isdigit() and int(use[0]) < memory.total:
+        # Past `memory.high` nothing is killed, but everything is throttled.
+        limits = [word for name in ("max", "high", "limit_in_bytes") for word in _words(folder, f"memory.{name}")]
+        limit = min([int(word) for word in limits if word.isdigit()], default=memory.total)
+        use = _words(folder, "memory.current") or _words(folder, "memory.usage_in_bytes")
+        if use and limit < memory.total:
             words = _words(folder, "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=True))
             reclaimable = int(stat.get("total_inactive_file") or stat.get("inactive_file") or 0)
-            free = min(free, int(use[0]) - int(use[1]) + reclaimable)
+            free = min(free, limit - int(use[0]) + reclaimable)
     return max(free, 0)
 
 

@@ -50,6 +50,9 @@ class _Stream:
     def setblocking(self, flag: bool) -> None:
         """`recv` never blocks, and the others always do."""
 
+    def settimeout(self, seconds: float) -> None:
+        """A connection has none."""
+
 
 def start(is_silent: bool) -> list[Any]:
     """The parent's ends for a new worker, as a fork server would give them: its status, its tasks and its stages."""

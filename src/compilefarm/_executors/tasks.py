@@ -12,7 +12,7 @@ import jax
 
 from .._digest import digest
 from .._errors import summary
-from .._files import working_folder
+from .._files import import_path, working_folder
 from .._jax import devices, objects
 from .._jax.context import Context
 from .._keys import packages, wrappers
@@ -21,7 +21,7 @@ from .._keys.target import target
 from .._reasons import Code, Fallback
 from .._shipping import pickler
 from .._steps.values import Keyed, Request
-from . import launch, startups
+from . import startups
 from .messages import CallerState, Parcel, Startup, Task
 
 
@@ -69,7 +69,7 @@ class TaskBuilder:
         self._caller = CallerState(
             environment=dict(os.environ),
             folder=working_folder(),
-            path=launch.import_path(),
+            path=import_path(),
             argv=list(sys.argv),
             recursion_limit=sys.getrecursionlimit(),
             log_levels=_log_levels(),
@@ -86,7 +86,9 @@ class TaskBuilder:
         jitted, narrowed = jobs[0][0].jitted, pickler.narrowing([keyed.snapshot.fingerprint for _, keyed in jobs])
         contents = wrappers.owner_of(jitted), jitted, [(r.signature, keyed.snapshot.library_state) for r, keyed in jobs]
         try:
-            data = pickler.dumps(contents, bindings, buffers=aside, narrowed=narrowed)
+            data = pickler.dumps(
+                contents, bindings, buffers=aside, narrowed=narrowed, packed=self._observer.graph.tables
+            )
         except Exception as error:
             raise Fallback(Code.NOT_PICKLED, "it", summary(error)) from error
         modules = frozenset().union(*(keyed.snapshot.fingerprint.modules for _, keyed in jobs))

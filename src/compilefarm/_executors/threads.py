@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from .. import _process
 from . import resources
 
 _STACK = 64 << 20  # XLA recurses over long programs. Untouched pages cost nothing.
@@ -67,8 +68,10 @@ class Threads:
         with self._changed:
             self._most, running = -1, list(self._threads)
             self._changed.notify_all()
+        _process.is_ending = True
         for thread in running:
             thread.join()
+        _process.is_ending = False
         self._queue.clear()
         self._most = 0  # A later exit handler may still call a Function.
 

@@ -139,11 +139,11 @@ def _install() -> None:
 def providing(provider: Provider) -> Iterator[None]:
     """For this thread's compiles."""
     _install()
-    _thread.provider = provider
+    outer, _thread.provider = getattr(_thread, "provider", None), provider
     try:
         yield
     finally:
-        _thread.provider = None
+        _thread.provider = outer
 
 
 def provide_by_default(provider: Provider) -> None:

@@ -4,19 +4,24 @@ import dataclasses
 import functools
 import importlib
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from .._digest import digest
 from . import private
 from .objects import is_keys
 from .signature import Signature
 
 _BOUND_TO_A_PROCESS = ("xla_executable", "backend", "device_list")
 FROM_THE_TRACE = ("host_callbacks", "keepalive")
+_HOLD_ADDRESSES = {"CustomSPMDPartitioning": "custom_partitioning", "InspectSharding": "inspect_array_sharding"}
 _initialising = threading.Lock()
+_LARGE_CONSTANT = 1 << 18  # Bytes.
+_large_constants: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
 
 
 class CallingConvention(NamedTuple):
@@ -88,14 +93,32 @@ def has_foreign_calls(custom_calls: Iterable[str]) -> bool:
 
 def is_bound_to_process(custom_calls: Iterable[str]) -> bool:
     """Whether a program with these custom calls holds the address of a Python object."""
-    return any(target in ("CustomSPMDPartitioning", "InspectSharding") for target in custom_calls)
+    return any(target in _HOLD_ADDRESSES for target in custom_calls)
+
+
+def why_not_stored(custom_calls: Iterable[str]) -> str:
+    used = [f"it uses `{_HOLD_ADDRESSES[target]}`" for target in custom_calls if target in _HOLD_ADDRESSES]
+    return f"{used[0]}, which puts an address in its program" if used else "XLA cannot serialize its executable"
+
+
+def _name_if_large(constant: Any) -> Any:
+    if not isinstance(constant, np.ndarray) or constant.nbytes < _LARGE_CONSTANT:
+        return None
+    return constant.shape, constant.dtype, digest(np.ascontiguousarray(constant).reshape(-1).view(np.uint8).data)
+
+
+def _shared(name: Any, constant: Any) -> Any:
+    """Functions that capture one array hold one copy of it, and one on each device."""
+    return _large_constants.setdefault(name, constant) if name else constant
 
 
 class Executable:
     """A loaded executable. It checks nothing: the caller has matched the signature."""
 
     def __init__(self, loaded: Any, convention: CallingConvention, in_tree: Any) -> None:
-        self.convention, self._in_tree = convention, in_tree
+        self._names = list(map(_name_if_large, convention.constants))
+        constants = list(map(_shared, self._names, convention.constants))
+        self.convention, self._in_tree = convention._replace(constants=constants), in_tree
         self._executable = private.Unloaded(
             xla_executable=loaded,
             backend=convention.devices[0].client,
@@ -106,8 +129,8 @@ class Executable:
     @functools.cached_property
     def _constants(self) -> list[Any]:
         """Put on the device at the first call, when the context is surely the one that they were made in."""
-        constants: list[Any] = self._executable.shard_const_args(self.convention.constants)
-        return constants
+        placed = zip(self._names, self._executable.shard_const_args(self.convention.constants), strict=True)
+        return [_shared(name and (name, array.format, array.weak_type, array.dtype), array) for name, array in placed]
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         results: list[Any] = self._executable.unsafe_call(*self._constants, *arrays)

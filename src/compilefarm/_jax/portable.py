@@ -91,7 +91,16 @@ def export(jitted: Any, signature: Signature, platform: str) -> bytes:
 
     platforms = None if platform == jax.default_backend() else [platform]
     exported = jax.export.export(jax.jit(flat), platforms=platforms)(*(leaf.abstract() for leaf in signature.leaves))
-    return bytes(exported.serialize())
+    try:
+        return bytes(exported.serialize())
+    except (KeyError, ValueError, NotImplementedError) as error:
+        avals = *exported.in_avals, *exported.out_avals
+        if keys := sorted({str(aval.dtype) for aval in avals if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)}):
+            raise ValueError(
+                f"jax.export cannot store its keys of type {' or '.join(keys)}. Pass and return "
+                "jax.random.key_data(key) instead, or pickle the function."
+            ) from error
+        raise
 
 
 def call_exported(data: bytes, arrays: Sequence[Any], results: Sequence[Leaf]) -> list[Any]:

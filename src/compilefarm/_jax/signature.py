@@ -41,7 +41,18 @@ class Leaf(NamedTuple):
 
     def __str__(self) -> str:
         text = f"{'weak ' if self.weak_type else ''}{self.dtype}[{', '.join(map(str, self.shape))}]"
-        return text + "".join(f" on {where}" for where in (self.sharding, self.layout) if where is not None)
+        return text + _placement(self.sharding) + (f" with {self.layout}" if self.layout else "")
+
+
+def _placement(sharding: Any) -> str:
+    if sharding is None:
+        return ""
+    memory = f" in {sharding.memory_kind}" if sharding.memory_kind not in (None, "device") else ""
+    if not isinstance(sharding, jax.NamedSharding):
+        devices = ", ".join(sorted(f"{device.platform}:{device.id}" for device in sharding.device_set))
+        return f" committed to {devices}{memory}"
+    axes = ", ".join(f"{name}={size}" for name, size in sharding.mesh.shape.items())
+    return f" committed to the mesh ({axes}) as {sharding.spec}{memory}"
 
 
 class Static(NamedTuple):
@@ -141,6 +152,10 @@ class Signature(NamedTuple):
             else:
                 _describe_tree(name, tree, leaves, words)
         return words
+
+    def static_values(self, jitted: Any) -> dict[str, Any]:
+        found = self._by_name(jitted) if self.statics else {}
+        return {name: static.value for name, static in found.items() if isinstance(static, Static)}
 
     def summarise(self, jitted: Any) -> str:
         return summarise(self.describe(jitted))

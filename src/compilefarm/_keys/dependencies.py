@@ -168,7 +168,8 @@ class Checker:
 
     def broken(self, dependencies: Dependencies, fingerprint: Fingerprint) -> str | None:
         """The first dependency that no longer holds, in words."""
-        for dependency, recorded in dependencies.items():
+        # One variable is more telling than the environment as a whole.
+        for dependency, recorded in sorted(dependencies.items(), key=lambda item: item[0] == "environment:"):
             kind, _, name = dependency.partition(":")
             found = self.find(dependency, fingerprint)
             if found != recorded and (found or kind != "memo"):

@@ -3,9 +3,9 @@
 import functools
 import os
 import re
-import sys
 
 from .._digest import digest
+from .._files import import_path
 from .._reasons import Code, Fallback
 
 _SUFFIXES = (".dist-info", ".egg-info")
@@ -71,7 +71,7 @@ def _required_by(info: str) -> list[str]:
     # An egg lists what its extras require under headings. A heading that starts with a colon is only a condition.
     for section in re.split(r"(?m)^(?=\[)", _read(info, "requires.txt").decode(errors="replace")):
         names += re.findall(r"(?m)^[\w.-]+", section) if not re.match(r"\[[^:]", section) else []
-    folders = [in_folder(os.path.abspath(folder)) for folder in (os.path.dirname(info), *sys.path)]
+    folders = [in_folder(folder) for folder in (os.path.dirname(info), *import_path())]
     found = (next((infos[name] for infos in folders if name in infos), None) for name in map(normalise, names))
     return [info for info in found if info]
 

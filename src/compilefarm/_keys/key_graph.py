@@ -11,8 +11,9 @@ import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from .._digest import digest_bytes
 from .._jax import objects
-from . import fields, libraries, makers, packages, recipes
+from . import fields, libraries, makers, packages, recipes, tables
 from .bindings import ABSENT, Binding, Bindings
 from .bytecode import Chain, bare_digest, chains_of, code_digest, pries
 from .fields import Fields
@@ -45,6 +46,7 @@ class KeyGraph(Graph):
     def __init__(self, absent: frozenset[str] | None = None, narrows: bool = True) -> None:
         super().__init__(Bindings(absent, with_chains=True))
         self._narrows = narrows
+        self.tables: dict[int, bytes] = {}  # Packed, by id. The nodes keep them alive.
         self._narrowed: dict[tuple[int, frozenset[Chain]], tuple[Any, Any]] = {}
         self._identities: dict[int, _Identity] = {}
 
@@ -70,6 +72,9 @@ class KeyGraph(Graph):
         elif kind is _Named:
             node.name, node.label, node.tracked = "field", value.label, False
             node.add(value.value)
+        elif table := tables.packed(value):
+            node.tracked, self.tables[id(value)] = kind is not tuple, table
+            node.add("table", digest_bytes(table))
         elif value is id or value is hash:
             raise TypeError(f"{value.__name__}() gives other results in a worker")
         elif kind is types.MethodType and type(value.__func__) is types.FunctionType:

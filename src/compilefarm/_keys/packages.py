@@ -11,6 +11,7 @@ from itertools import repeat
 from types import FunctionType, ModuleType
 from typing import Any
 
+from .._files import import_path, working_folder
 from .._format import PRESENT_NAMES, STORED_NAMES
 from .._format import Name as Name
 from .._reasons import Fallback
@@ -107,10 +108,10 @@ def is_installed(module: str) -> bool:
 
 def is_installed_file(path: str) -> str | None:
     """If the identity of an installed package covers this file or folder, that package."""
-    path = os.path.abspath(path)
+    path = os.path.normpath(os.path.join(working_folder(), path))
     if _is_standard(path):
         return "sys"
-    for folder in map(os.path.abspath, sys.path):
+    for folder in import_path():
         if path.startswith(folder + os.sep) and (infos := distributions.in_folder(folder).values()):
             entry = path.removeprefix(folder + os.sep)
             first = entry.partition(os.sep)[0].partition(".")[0]

@@ -39,8 +39,12 @@ def _parts(target: Any) -> dict[str, Any]:
     parts: dict[str, Any] = {"attributes": recipes.attributes(target) | recipes.slots(target)}
     for base, name in (dict, "items"), (list, "list"), (set, "set"):
         if issubclass(kind, base):
-            parts[name] = dict(dict.items(target)) if base is dict else list(base.__iter__(target))
+            parts[name] = _copy_of(target) if base is dict else list(base.__iter__(target))
     return parts
+
+
+def _copy_of(table: dict[Any, Any]) -> dict[Any, Any]:
+    return table.copy() if type(table) is dict else dict(dict.items(table))
 
 
 def _only(name: str, value: Any) -> dict[str, Any]:
@@ -59,7 +63,7 @@ def _difference(target: Any, kind: str, old: Any, new: Any) -> Write | None:
     if kind == "set":
         before, after = set(old), set(new)
         return None if before == after else Write(target, kind, list(after - before), tuple(before - after))
-    if len(old) == len(new) and all(map(operator.is_, old.values(), new.values())) and old.keys() == new.keys():
+    if len(old) == len(new) and all(map(operator.is_, old.values(), new.values())) and list(old) == list(new):
         return None
     changed = {key: value for key, value in new.items() if not _is_same(old.get(key, ABSENT), value)}
     removed = tuple(key for key in old if key not in new)

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._format import PRESENT_NAMES
 from .._jax import objects, pytrees
-from .._keys import annotations, libraries, makers, packages, recipes
+from .._keys import annotations, libraries, makers, packages, recipes, tables
 from .._keys.bindings import ABSENT, MODULE_NOTES, Binding, Bindings
 from .._keys.fields import Fields
 from .._keys.fingerprint import Fingerprint
@@ -78,6 +78,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         known: Sequence[Any] | None = None,
         buffers: Callable[[pickle.PickleBuffer], Any] | None = None,
         narrowed: Narrowing | None = None,
+        packed: dict[int, bytes] | None = None,
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers)
         self._bindings = bindings
@@ -89,7 +90,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._places.setdefault(id(value.__globals__), ("globals", place))
         self._stand_ins: dict[int, tuple[Any, _Recipe]] = {}
         self._unsent: list[Binding] = []
-        self._narrowed = narrowed or {}
+        self._narrowed, self._tables = narrowed or {}, packed or {}
         self._unfilled: list[_Recipe] = []
         self._sent: set[Binding] = set()
 
@@ -107,6 +108,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         place = self._places.get(id(value))
         if place is None and id(value) in self._narrowed:
             return ("value", self._stand_in(value))
+        if id(value) in self._tables:
+            recipe = _Recipe(tables.unpacked, (self._tables[id(value)],))
+            return ("value", self._stand_ins.setdefault(id(value), (value, recipe))[1])
         if place is not None or type(value) not in _SETS or not value:
             return place
         # Pickle asks about sets in no other way.
@@ -274,9 +278,10 @@ def dumps(
     known: Sequence[Any] | None = None,
     buffers: Any = None,
     narrowed: Narrowing | None = None,
+    packed: dict[int, bytes] | None = None,
 ) -> bytes:
     file = io.BytesIO()
-    Pickler(file, bindings or Bindings(), known, buffers, narrowed).dump_with_globals(value)
+    Pickler(file, bindings or Bindings(), known, buffers, narrowed, packed).dump_with_globals(value)
     return file.getvalue()
 
 

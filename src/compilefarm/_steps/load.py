@@ -16,6 +16,7 @@ from .values import Artifact
 class Loaded(NamedTuple):
     executable: Executable
     writes: list[Any]  # Those that its trace made, still to be replayed.
+    artifact: Artifact  # What is kept of it, for pickles and bundles.
 
 
 def load(
@@ -34,7 +35,7 @@ def load(
     if out_tree is not None:
         convention = convention._replace(out_tree=out_tree)
     loaded = preloaded(convention) or convention.load(programs.unpack(artifact.program))
-    return Loaded(Executable(loaded, convention, signature.tree), writes)
+    return Loaded(Executable(loaded, convention, signature.tree), writes, artifact.to_keep())
 
 
 def unpack(data: bytes, known: Sequence[Any], may_make_classes: bool) -> tuple[CallingConvention, list[Any]]:

@@ -106,6 +106,9 @@ class Artifact(NamedTuple):
     convention: bytes = b""  # Pickled, with the job's objects as their places in the walk.
     imports: tuple[str, ...] = ()  # Modules that register what the program calls.
 
+    def to_keep(self) -> "Artifact":
+        return self._replace(program=self.program.set_aside(), convention=b"")
+
 
 class Found(NamedTuple):
     """What a function key points to."""

@@ -1,7 +1,10 @@
 """One file of the cache: a version, a checksum, a JSON header and a compressed body. See docs/formats.md."""
 
+import contextlib
 import json
+import mmap
 import struct
+import sys
 from typing import Any, NamedTuple
 
 import zstandard
@@ -9,6 +12,7 @@ import zstandard
 from .._digest import Hasher
 from .._format import ENTRY_VERSION as VERSION
 
+_LARGE = 16 << 20
 _MAGIC = b"CFARM\n"
 _PREFIX = struct.Struct("<6sH16sI")
 
@@ -27,6 +31,18 @@ class Entry(NamedTuple):
 
     def body(self) -> bytes:
         return zstandard.decompress(self.packed)
+
+    def set_aside(self) -> "Entry":
+        """The same, with a large body in a nameless file, for an entry that is kept and seldom read."""
+        if len(self.packed) > _LARGE and sys.platform != "win32":
+            import tempfile
+
+            with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+                file.write(self.packed)
+                file.flush()
+                mapped: Any = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                return Entry(self.header, mapped)
+        return self
 
     def encode(self) -> bytes:
         header = json.dumps(self.header).encode()

@@ -1,6 +1,7 @@
 """Keeps the cache under its cap, least recently used first, without listing it after every write.
 
-Each write appends its size to a ledger. The sum can only overstate the truth; when it passes the cap, we look.
+Each write appends its size to a ledger, and when the sum passes the cap, we look. NFS can lose an append, so we also
+look after a tenth of the cap has been written, and after an hour.
 """
 
 import contextlib
@@ -12,10 +13,10 @@ from typing import NamedTuple
 
 KINDS = ("programs", "functions", "state", "history")
 _OURS = re.compile(r"[0-9a-f]{32}(-\d)?(?P<unfinished>\.[0-9a-f]{16}\.tmp)?")
-_LEDGER = "usage"
+_LEDGER, _LAST_COUNT = "usage", "counted"
 _COUNTED = b" counted\n"
 _LONGEST_LEDGER = 1 << 18
-_ABANDONED_AFTER = 3600
+_ABANDONED_AFTER = _RECOUNT_AFTER = 3600
 # Evicting a little more than is needed keeps a full cache from being listed on every write.
 _HEADROOM = 0.9
 
@@ -52,9 +53,9 @@ def note_write(root: str, size: int) -> None:
     _append(root, b"%d\n" % size, 0)
 
 
-def _append(root: str, line: bytes, flags: int) -> None:
+def _append(root: str, line: bytes, flags: int, name: str = _LEDGER) -> None:
     flags |= os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
-    descriptor = os.open(os.path.join(root, _LEDGER), flags, 0o600)
+    descriptor = os.open(os.path.join(root, name), flags, 0o600)
     try:
         os.write(descriptor, line)
     finally:
@@ -66,9 +67,12 @@ def may_exceed(root: str, cap: int) -> bool:
         with open(os.path.join(root, _LEDGER), "rb") as file:
             ledger = file.read(_LONGEST_LEDGER)
         total = len(ledger) + sum(map(int, ledger.replace(_COUNTED, b"\n").split()))
+        written = sum(map(int, ledger.partition(_COUNTED)[2].split()))
+        age = abs(time.time() - os.stat(os.path.join(root, _LAST_COUNT)).st_mtime)
     except (OSError, ValueError):
         return True
-    return total > cap or len(ledger) == _LONGEST_LEDGER or _COUNTED not in ledger
+    is_old = written > cap * (1 - _HEADROOM) or age > _RECOUNT_AFTER or len(ledger) == _LONGEST_LEDGER
+    return total > cap or is_old or _COUNTED not in ledger
 
 
 def evict(root: str, size: float, unused_since: float = 0) -> list[File]:
@@ -86,6 +90,7 @@ def evict(root: str, size: float, unused_since: float = 0) -> list[File]:
                 removed.append(file)
             total -= file.size
     _append(root, b"%d%s" % (total, _COUNTED), 0)
+    _append(root, b"\n", os.O_TRUNC, _LAST_COUNT)
     return removed
 
 

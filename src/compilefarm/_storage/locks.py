@@ -1,25 +1,37 @@
-"""Locks between processes and threads. The kernel frees a dead holder's, and a released one leaves no file."""
+"""Locks between processes and threads. The kernel frees a dead holder's, and a released one leaves no file.
+
+A holder touches its files every second. One that has stopped doing so, as a suspended process has, is not waited for.
+"""
 
 import contextlib
+import logging
 import os
 import sys
+import threading
+import time
 from collections.abc import Iterator
 
-_held: set[int] = set()
+from .. import _process
+
+SILENCE = 5  # Seconds.
+_BEAT, _POLL = 1, 0.01
 _MOST_HELD = 200  # A large cluster has more jobs in flight than a process may have open files.
+
+_held: set[int] = set()
+_taken: set[int] = set()  # The others are still being tried.
+_changing = threading.Lock()
+_has_heart = _has_spoken = False
 
 
 @contextlib.contextmanager
 def locked(path: str, wait: bool) -> Iterator[bool]:
-    """Yields False if another holds the lock. Locks only save work, so one that cannot be made counts as taken."""
-    try:
-        descriptor = _acquire(path, wait)
-    except BlockingIOError:
-        taken, descriptor = False, None
-    except OSError:
-        taken, descriptor = True, None
-    else:
-        taken = True
+    """Yields False if a live holder has it. Locks only save work, so one that cannot be had counts as taken."""
+    taken, descriptor = _take(path)
+    while wait and not taken:
+        if _process.is_ending:
+            raise InterruptedError("the process is ending")
+        time.sleep(_POLL)
+        taken, descriptor = _take(path)
     try:
         yield taken
     finally:
@@ -29,7 +41,25 @@ def locked(path: str, wait: bool) -> Iterator[bool]:
             _close(descriptor)
 
 
-def _acquire(path: str, wait: bool) -> int:
+def _take(path: str) -> tuple[bool, int | None]:
+    global _has_spoken
+    try:
+        return True, _acquire(path)
+    except BlockingIOError:
+        try:
+            is_silent = abs(time.time() - os.stat(path).st_mtime) > SILENCE
+        except OSError:
+            is_silent = False
+    except OSError:
+        return True, None
+    if is_silent and not _has_spoken:
+        _has_spoken = True
+        message = "compilefarm: the process that holds %s has shown no sign of life for %d s, so it may be suspended."
+        logging.getLogger("compilefarm").warning(f"{message} This one goes on without it.", path, SILENCE)
+    return is_silent, None
+
+
+def _acquire(path: str) -> int:
     if sys.platform == "win32" or len(_held) >= _MOST_HELD:
         raise OSError("no lock to be had")
     import fcntl
@@ -38,10 +68,11 @@ def _acquire(path: str, wait: bool) -> int:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         _held.add(descriptor)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # The last holder unlinked its file, so what we locked may no longer be the one at this path.
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                    _keep_alive(descriptor)
                     return descriptor
         except BaseException:
             _close(descriptor)
@@ -49,13 +80,41 @@ def _acquire(path: str, wait: bool) -> int:
         _close(descriptor)
 
 
+def _keep_alive(descriptor: int) -> None:
+    global _has_heart
+    with _changing:
+        _taken.add(descriptor)
+        os.utime(descriptor)
+        with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter ends.
+            if not _has_heart:
+                threading.Thread(target=_beat, name="compilefarm-locks", daemon=True).start()
+                _has_heart = True
+
+
+def _beat() -> None:
+    global _has_heart
+    while True:
+        time.sleep(_BEAT)
+        with _changing:
+            if not _taken:
+                _has_heart = False
+                return
+            for descriptor in _taken:
+                with contextlib.suppress(OSError):
+                    os.utime(descriptor)
+
+
 def _close(descriptor: int) -> None:
-    _held.discard(descriptor)
+    with _changing:
+        _held.discard(descriptor)
+        _taken.discard(descriptor)
     os.close(descriptor)
 
 
 def _let_go_in_a_fork() -> None:
     """A fork shares its parent's locks, and would keep them past the parent's death."""
+    global _changing, _has_heart
+    _changing, _has_heart = threading.Lock(), False
     for descriptor in list(_held):
         _close(descriptor)
 

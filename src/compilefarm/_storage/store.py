@@ -171,11 +171,15 @@ class Store:
         self._untrimmed_writes += 1
 
     def trim(self, after_writes: int = 1) -> None:
-        """Bring the cache under its cap, if it has been written to this often since the last time."""
+        """Bring the cache under its cap, if it has been written to this often since the last time.
+
+        It is left to another process that is doing so already.
+        """
         if self._untrimmed_writes >= after_writes and (root := self.root) and os.path.isdir(root):
             self._untrimmed_writes = 0
-            with contextlib.suppress(OSError), self.lock("eviction", wait=True):
-                eviction.enforce(root, self.cap)
+            with contextlib.suppress(OSError), self.lock("eviction", wait=False) as is_ours:
+                if is_ours:
+                    eviction.enforce(root, self.cap)
 
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)

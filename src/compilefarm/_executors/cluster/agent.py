@@ -13,8 +13,9 @@ from typing import Any
 import distributed
 
 from ..._digest import digest
+from ..._files import import_path, working_folder
 from ..._keys import packages
-from .. import launch, resources
+from .. import resources
 from ..host import Host, HostSlot
 from ..messages import Lost, Offer, Task, Wants
 
@@ -79,7 +80,7 @@ def _settle(task: Task) -> Task:
     """Give a task this machine's environment and folders. The caller checks whatever tracing reads of them."""
     ours = {name: value for name, value in os.environ.items() if not name.startswith(CALLERS_VARIABLES)}
     caller = dataclasses.replace(
-        task.caller, environment=ours | task.startup.variables, folder=os.getcwd(), path=launch.import_path()
+        task.caller, environment=ours | task.startup.variables, folder=working_folder(), path=import_path()
     )
     parcel = dataclasses.replace(
         task.parcel, data=bytes(task.parcel.data), buffers=list(map(pickle.PickleBuffer, task.parcel.buffers))

@@ -20,7 +20,7 @@ _CONNECTING = 4  # Seconds, as are the others.
 _POLL = 0.5
 _SILENCE = 30  # A scheduler that takes longer to answer counts as lost.
 PATIENCE = 30  # For a first machine, or one to replace the last.
-_MOST_NAMED = 8
+_MOST_NAMED, _MOST_DEMAND = 8, 2000
 _LOST = "The cluster's scheduler was lost, so jobs are compiled here."
 
 
@@ -44,9 +44,9 @@ def _connect(cluster: Any) -> Any:
 
 
 class Cluster:
-    """A thread keeps the list of machines up to date, and calls `on_change` after each look."""
+    """A thread keeps the list of machines up to date, and after each look calls `on_change` for the jobs that wait."""
 
-    def __init__(self, cluster: Any, on_change: Callable[[], None]) -> None:
+    def __init__(self, cluster: Any, on_change: Callable[[], int]) -> None:
         self._client, self._on_change = _connect(cluster), on_change
         self._is_ours = self._client is not cluster
         self._token = os.urandom(8).hex()
@@ -54,6 +54,8 @@ class Cluster:
         self._machines: dict[str, DaskMachine] = {}
         self._greeters: dict[str, threading.Thread] = {}
         self._is_lost = False
+        self._beats: dict[str, tuple[float, float]] = {}  # Each worker's last heartbeat, and when we first saw that.
+        self._demand: list[Any] = []
         self._deadline: float | None = None
         self._misfits: dict[tuple[str, str], bool] = {}  # By machine and difference, with whether that has been said.
         self._notices: dict[str, bool] = {}
@@ -69,6 +71,7 @@ class Cluster:
 
     def stop(self) -> None:
         self._stopped.set()
+        self._show_demand(0)
         used = [address for address, machine in list(self._machines.items()) if machine.has_worked and machine.size]
         self._forget(list(self._machines))
         with contextlib.suppress(Exception):  # Workers that hear nothing leave by themselves.
@@ -118,13 +121,15 @@ class Cluster:
     def _watch(self) -> None:
         while not self._stopped.wait(_POLL):
             self._look()
-            self._on_change()
+            self._show_demand(self._on_change())
+        self._show_demand(0)
 
     def _look(self) -> None:
         try:
             if self._client.status != "running":
                 raise ConnectionError
-            threads, self._is_lost = self._client.nthreads(callback_timeout=_SILENCE), False
+            workers = self._client.sync(self._client.scheduler.identity, callback_timeout=_SILENCE)["workers"]
+            threads, self._is_lost = self._able(workers), False
         except Exception:
             threads, self._is_lost = {}, True
             if not self._stopped.is_set():
@@ -137,6 +142,26 @@ class Cluster:
             self._greeters[address] = greeter
             greeter.start()
 
+    def _able(self, workers: dict[str, Any]) -> dict[str, int]:
+        """The threads of those that would start a task: they are neither paused nor silent."""
+        now, before = time.monotonic(), self._beats
+        self._beats = {name: (worker["last_seen"], now) for name, worker in workers.items()}
+        self._beats |= {name: beat for name, beat in before.items() if self._beats.get(name, (0,))[0] == beat[0]}
+        return {
+            name: worker["nthreads"]
+            for name, worker in workers.items()
+            if worker.get("status", "running") == "running" and now - self._beats[name][1] < _SILENCE / 2
+        }
+
+    def _show_demand(self, jobs: int) -> None:
+        """An adaptive cluster grows with the tasks that wait in its scheduler. These stand for ours, and never run."""
+        wanted = 0 if self._stopped.is_set() else min(jobs, _MOST_DEMAND)
+        del self._demand[wanted:]
+        with contextlib.suppress(Exception):
+            keys = [f"compilefarm-{self._token}-{os.urandom(4).hex()}" for _ in range(len(self._demand), wanted)]
+            if keys:
+                self._demand += self._client.map(int, [0] * len(keys), key=keys, resources={"compilefarm queue": 1})
+
     def _forget(self, addresses: list[str]) -> None:
         for address in addresses:
             if machine := self._machines.pop(address, None):
@@ -144,8 +169,8 @@ class Cluster:
 
     def _greet(self, address: str, threads: int) -> None:
         try:
-            answer = self._client.run(agent.greet, workers=[address], on_error="return")[address]
-            if isinstance(answer, OSError):
+            answers = self._client.run(agent.greet, workers=[address], on_error="return", callback_timeout=4 * _SILENCE)
+            if isinstance(answer := answers[address], OSError):
                 raise answer
         except Exception:  # It has gone, or the scheduler has. The next look will tell.
             del self._greeters[address]
