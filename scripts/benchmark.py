@@ -2,7 +2,7 @@
 
 import argparse
 
-from measures import call, cli, cluster, plot, programs, ready, remote, scale, simulation, suites
+from measures import call, cli, cluster, growth, notebook, plot, programs, ready, remote, scale, simulation, suites
 
 MEASURES = {
     "programs": programs.main,
@@ -10,6 +10,7 @@ MEASURES = {
     "warm": ready.warm,
     "routes": ready.routes,
     "edit": ready.edit,
+    "notebook": notebook.main,
     "call": call.main,
     "suites": suites.main,
     "remote": remote.main,
@@ -17,6 +18,7 @@ MEASURES = {
     "simulation": simulation.main,
     "cli": cli.main,
     "scale": scale.main,
+    "growth": growth.main,
 }
 
 

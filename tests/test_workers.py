@@ -252,7 +252,7 @@ def test_a_worker_or_fork_server_killed_while_idle_costs_nothing(tmp_path, monke
 def test_a_fork_server_that_is_slow_to_be_seen_dead_is_replaced(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with cf.Farm(workers=1, cache=False) as farm:
-        server, _ = farm._pool._host._fork_server
+        server = farm._pool._host._fork_server.process
         server.kill()
         server.wait()
         monkeypatch.setattr(server, "poll", lambda: None)
@@ -293,3 +293,28 @@ def test_nothing_outlives_the_parent_not_even_with_a_fork_of_it_alive(box, how):
         until(lambda: not any(map(is_running, family)), 10)
     finally:
         os.kill(fork, signal.SIGKILL)
+
+
+def test_an_interactive_process_keeps_its_fork_server_and_no_worker(box):
+    box.script("""
+        import importlib, psutil, colorsys
+        from sandbox import until
+
+        def server(gain):
+            went(cf.compile_all(lambda a: a * gain, (x,)), "worker")
+            until(lambda: len(psutil.Process().children(recursive=True)) == 1)
+            return psutil.Process().children()[0].pid
+
+        sys.ps1 = ">>> "
+        first = server(2)
+        assert server(3) == first
+        os.environ["READ_ON_IMPORT"] = "1"
+        second = server(4)
+        importlib.reload(colorsys)
+        third = server(5)
+        os.kill(third, 9)
+        print(first, second, third, server(6))
+    """)
+    servers = set(map(int, box.run().stdout.split()))
+    assert len(servers) == 4
+    until(lambda: not any(map(is_running, servers)))

@@ -23,6 +23,7 @@ from . import launch, worker
 from .channel import adopt, receive, send
 
 _TICK = 0.5
+_FOR_LOWERING = ["jaxlib.mlir.dialects.mhlo", "jaxlib.mlir.dialects.builtin"]  # JAX imports them at first use.
 
 
 class _ForkServer:
@@ -122,5 +123,6 @@ def _preload(modules: list[str]) -> None:
 
 def main(parent: int, descriptor: int) -> NoReturn:
     _process.is_worker = True
-    capabilities.losses()  # This imports all of JAX that a worker will need.
+    capabilities.losses()  # This imports the private modules that a worker will need.
+    _preload(_FOR_LOWERING)
     _ForkServer(adopt(descriptor), parent).serve()

@@ -6,7 +6,6 @@ import math
 import os
 import signal
 import socket
-import subprocess
 import threading
 import time
 import weakref
@@ -19,7 +18,7 @@ import psutil
 from .._files import reopen_standard_streams
 from .._reasons import Code, Reason
 from .._storage import locks
-from . import launch, resources, spawned
+from . import launch, resources, spare, spawned
 from .channel import receive, send
 from .messages import WAITS, Died, Offer, Outcome, Outdated, Refused, Startup, Task, TimedOut, Wants
 
@@ -66,7 +65,8 @@ class Host:
         self._is_silent = is_silent
         self.size, self._free, self._measured = 0, 0, -math.inf
         self._lock = threading.RLock()
-        self._fork_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._fork_server: spare.Server | None = None
+        self.may_be_stuck = False  # A request for a worker was given up before the fork server answered it.
 
     def start(self) -> None:
         """Start the fork server, unless it runs. This returns at once, and the server takes a second to import JAX."""
@@ -74,25 +74,23 @@ class Host:
             if self.is_serving:
                 return
             self.stop()
-            ours, theirs = _socket_pair()
-            _open.add(ours)
-            with theirs, contextlib.ExitStack() as undo:
-                undo.enter_context(ours)
-                self._fork_server = launch.interpreter("fork_server", [theirs.fileno()], True, self._is_silent), ours
-                undo.pop_all()
+            self._fork_server, self.may_be_stuck = spare.take(self._is_silent) or self._launch(), False
 
-    def stop(self) -> None:
-        """End the fork server and every worker. It can be started again."""
+    def _launch(self) -> spare.Server:
+        ours, theirs = _socket_pair()
+        _open.add(ours)
+        with theirs, contextlib.ExitStack() as undo:
+            undo.enter_context(ours)
+            process = launch.interpreter("fork_server", [theirs.fileno()], True, self._is_silent)
+            undo.pop_all()
+        return spare.Server(process, ours, spare.circumstances(self._is_silent))
+
+    def stop(self, may_keep: bool = False) -> None:
+        """End the fork server and every worker. One that has no worker `may_keep` going, as the spare."""
         with self._lock:
-            if self._fork_server:
-                (process, control), self._fork_server = self._fork_server, None
-                control.close()
-                process.terminate()
-                try:
-                    process.wait(0.5)
-                except subprocess.TimeoutExpired:
-                    process.kill()
-                    process.wait()
+            server, self._fork_server = self._fork_server, None
+            if server and not (may_keep and not self.may_be_stuck and spare.keep(server)):
+                server.end()
 
     @property
     def is_started(self) -> bool:
@@ -101,15 +99,15 @@ class Host:
     @property
     def pid(self) -> int | None:
         server = self._fork_server
-        return server[0].pid if server else None
+        return server.process.pid if server else None
 
     @property
     def is_serving(self) -> bool:
         server = self._fork_server
-        return not launch.CAN_PASS_DESCRIPTORS or bool(server and server[0].poll() is None)
+        return not launch.CAN_PASS_DESCRIPTORS or bool(server and server.process.poll() is None)
 
     def free_memory(self) -> int:
-        if time.monotonic() - self._measured > 2 * _TICK:
+        if time.monotonic() - self._measured > 5 * _TICK:
             self._free, self._measured = resources.free_memory(), time.monotonic()
         return self._free
 
@@ -122,7 +120,7 @@ class Host:
     def _send_to_fork_server(self, descriptors: list[int]) -> None:
         self.start()
         assert self._fork_server
-        socket.send_fds(self._fork_server[1], [b"w"], descriptors)
+        socket.send_fds(self._fork_server.control, [b"w"], descriptors)
 
     def request_worker(self, modules: frozenset[str]) -> tuple[list[socket.socket], list[socket.socket]]:
         """The parent's ends of a new worker's sockets, for its status, its tasks and its stages, and then its own.
@@ -253,6 +251,7 @@ class _Worker:
             self._status.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        self._host.may_be_stuck |= bool(self._in_transit)
         for end in self._status, self._channel, self._stages, *self._in_transit:
             end.close()
 

@@ -128,7 +128,7 @@ class WorkerPool:
 
     def _stop_if_unused(self) -> None:
         if self._host and not (self._slots_in_use[self._host] or self._holds or self._keeps_fork_server):
-            self._host.stop()
+            self._host.stop(may_keep=True)
 
     def warm_up(self) -> None:
         """Have the fork server import JAX while the caller does something else."""
@@ -198,9 +198,10 @@ class WorkerPool:
             _settle(future, PoolClosed())
         for thread in threads:
             thread.join(max(give_up - time.monotonic(), 0))
-        for site in self._host, self._cluster:
-            if site:
-                site.stop()
+        if self._host:
+            self._host.stop(may_keep=not self._threads)
+        if self._cluster:
+            self._cluster.stop()
 
     def _serve(self, machine: Machine) -> None:
         slot = machine.slot()

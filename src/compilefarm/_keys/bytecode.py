@@ -73,6 +73,9 @@ def by_identity(analyse: Any) -> Any:
     return functools.wraps(analyse)(lambda code: cached(code, id(code)))
 
 
+_numbered_step = functools.cache(_Step)
+
+
 def _decode(code: CodeType) -> list[_Step]:
     """Many times quicker than `dis`, which would be most of the cost of a key."""
     steps, extension, units = [], 0, code.co_code
@@ -83,7 +86,7 @@ def _decode(code: CodeType) -> list[_Step]:
         if opcode in _NAME_SHIFTS:
             steps.append(_Step(op, code.co_names[argument >> _NAME_SHIFTS[opcode]]))
             if _NAME_SHIFTS[opcode] > 1:
-                steps.append(_Step("FLAGS", argument & 3))
+                steps.append(_numbered_step("FLAGS", argument & 3))
         elif opcode in _OF_A_CONSTANT:
             steps.append(_Step(op, code.co_consts[argument]))
         elif opcode in _FUSED:  # Python 3.13 fuses pairs of loads and stores.
@@ -96,7 +99,7 @@ def _decode(code: CodeType) -> list[_Step]:
         elif op == "BINARY_OP" and argument == _SUBSCRIPT:
             steps.append(_Step("BINARY_SUBSCR", 0))
         else:
-            steps.append(_Step(op, argument))
+            steps.append(_numbered_step(op, argument))
     return steps
 
 

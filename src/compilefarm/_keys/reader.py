@@ -30,9 +30,7 @@ class StateReader:
         self._postponed: defaultdict[Holder, set[str]] = defaultdict(set)
         self._names: set[str] = set()  # All that any code has mentioned.
         self._new_names: set[str] = set()
-        self._modules: dict[
-            str, bool
-        ] = {}  # Those that code has had in hand, with whether `_names` were tried on each.
+        self._modules: dict[str, bool] = {}  # Those that code has had in hand, and whether `_names` were tried on each.
         self._classes: set[type] = set()
         self._imported: set[str] = set()
 
@@ -128,15 +126,18 @@ class StateReader:
                 recorded[name] = self._unpaged[holder][name] = found.get(name)
 
     def before_job(self, held: list[Any]) -> None:
-        """`held` are the installed objects that the job's walk met. Unpickling may have changed what is recorded."""
-        for holder, name, now in self._changes():
+        """`held` are the installed objects that the job's walk met. Unpickling may have changed what is recorded.
+
+        A change in JAX or NumPy is never held against a job, so it is enough to find that afterwards.
+        """
+        for holder, name, now in self._changes(with_outlines=False):
             self._recorded[holder][name] = self._unpaged[holder][name] = now
         for value in held:
             self.note_value(value)
 
     def after_job(self) -> list[str]:
         """The pages that cover all that has been read. Raises `Fallback` if the trace changed what it read."""
-        for holder, name, now in self._changes():
+        for holder, name, now in self._changes(with_outlines=True):
             before = self._recorded[holder][name]
             try:
                 now = sketches.grown(before, now)
@@ -164,8 +165,8 @@ class StateReader:
             self.pages[digest(data)], self._unpaged = data, defaultdict(dict)
         return list(self.pages)
 
-    def _changes(self) -> list[tuple[Holder, str, Sketch]]:
-        if self._view.sketcher.is_current():
+    def _changes(self, with_outlines: bool) -> list[tuple[Holder, str, Sketch]]:
+        if self._view.sketcher.is_current(with_outlines):
             return []
         last, self._view, changes = self._view, View(), []
         for holder, recorded in self._recorded.items():

@@ -60,8 +60,10 @@ class Sketcher:
         self._watched.append(holder)
         self._contents += gc.get_referents(holder)
 
-    def is_current(self) -> bool:
-        if not _same(gc.get_referents(*self._watched), self._contents) or not self.outliner.is_current():
+    def is_current(self, with_outlines: bool = True) -> bool:
+        if not _same(gc.get_referents(*self._watched), self._contents):
+            return False
+        if with_outlines and not self.outliner.is_current():
             return False
         return all(_same(read(), before) for read, before in self._readings)
 
