@@ -126,3 +126,25 @@ def test_a_live_export_is_cached(box):
         went(function, sys.argv[1])
     """)
     box.run("worker", PYTHONHASHSEED="1"), box.run("cached", PYTHONHASHSEED="2")
+
+
+def test_a_package_that_is_installed_and_then_edited_while_the_process_runs(box):
+    box.script("""
+        import importlib, pathlib
+        from clusters import install
+        site, text = pathlib.Path("site-packages").absolute(), "def gain(a): return a * {}"
+        for name in "kept", "edited":
+            install(site, name, "1", text.format(2))
+        sys.path.append(str(site))
+        import edited, kept
+        (site / "edited.py").write_text(text.format(3))
+
+        def ask(module, *route):
+            function = cf.compile_all(lambda a, gain=module.gain: gain(a), (x,))
+            went(function, *route)
+            return function(x)[0]
+
+        assert (ask(kept, "worker"), ask(edited, "local", "retraced")) == (2, 2)
+        importlib.reload(edited)
+        assert ask(edited, "cached") == 3  # What the worker built was true of the new text.
+    """).run()

@@ -3,7 +3,6 @@
 A worker starts with its libraries as they were imported. The caller's may have been configured or patched since.
 """
 
-import functools
 import marshal
 import sys
 import threading
@@ -13,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .._digest import digest
-from . import libraries, packages, recipes, sketches
+from . import libraries, packages, recipes, sketches, sources
 from .sketches import Sketch, Sketcher
 
 Holder = tuple[str, str]  # A module, and the path of a class in it or "".
@@ -48,16 +47,6 @@ def namespace(holder: Holder) -> Any:
     return members
 
 
-@functools.cache
-def _source(file: Any) -> str | None:
-    """Read once, since a module is not imported again when its file changes."""
-    try:
-        with open(file, "rb") as stream:
-            return digest(stream.read())
-    except (OSError, TypeError):
-        return None
-
-
 class View:
     """This process's sketches, each made when it is first wanted."""
 
@@ -86,7 +75,7 @@ class View:
             else:
                 found = {name: sketcher.member(name, members[name], package) for name in wanted}
                 if SOURCE in new:
-                    found[SOURCE] = _source(members.get("__file__"))
+                    found[SOURCE] = sources.of(members)
                 self.variables |= {id(members[n]): (holder, n) for n in wanted if type(members[n]) in (dict, list, set)}
             made |= {WHOLE: sketches.strict(found)} if holder[1] else dict.fromkeys(new) | found
             sketcher.outliner.remember()

@@ -105,19 +105,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(None)
 
     def persistent_id(self, value: Any) -> Any:
-        place = self._places.get(id(value))
-        if place is None and id(value) in self._narrowed:
+        place = self._places.get(identity := id(value))  # Once, since each `id` runs a worker's audit hook.
+        if place is None and identity in self._narrowed:
             return ("value", self._stand_in(value))
-        if id(value) in self._tables:
-            recipe = _Recipe(tables.unpacked, (self._tables[id(value)],))
-            return ("value", self._stand_ins.setdefault(id(value), (value, recipe))[1])
+        if identity in self._tables:
+            recipe = _Recipe(tables.unpacked, (self._tables[identity],))
+            return ("value", self._stand_ins.setdefault(identity, (value, recipe))[1])
         if place is not None or type(value) not in _SETS or not value:
             return place
         # Pickle asks about sets in no other way.
-        if id(value) not in self._stand_ins:
+        if identity not in self._stand_ins:
             recipe = _Recipe(makers.ordered_set, (isinstance(value, frozenset), list(value)))
-            self._stand_ins[id(value)] = value, recipe
-        return ("value", self._stand_ins[id(value)][1])
+            self._stand_ins[identity] = value, recipe
+        return ("value", self._stand_ins[identity][1])
 
     def _stand_in(self, value: Any) -> _Recipe:
         """Its methods come with it, as JAX looks at a callable at once. Its other fields follow."""
