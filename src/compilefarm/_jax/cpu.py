@@ -34,11 +34,16 @@ class Machine(NamedTuple):
     features: str  # Such as "+avx,-avx2".
 
 
+def _topology() -> Any:
+    """Only a newer JAX can serialize it."""
+    return topologies.get_attached_topology("cpu")
+
+
 @functools.cache
 def _native() -> Machine | None:
     """None if this JAX does not say."""
     try:
-        message = topologies.get_attached_topology("cpu").serialize()
+        message = _topology().serialize()
         for number in _PATH:
             message = dict(_fields(message))[number]
         return Machine(*(value.decode() for _, value in _fields(message)))
@@ -79,9 +84,8 @@ def baseline_devices() -> dict[int, Any]:
     known = [feature[1:] for feature in native.features.split(",")]
     features = ",".join(f"{'+' if feature in wanted else '-'}{feature}" for feature in known)
     machine = _message([(number, text.encode()) for number, text in enumerate((native.triple, name, features), 1)])
-    topology = _replaced(topologies.get_attached_topology("cpu").serialize(), _PATH, machine)
-    devices: list[Any] = topologies.TopologyDescription.deserialize(topology).devices
-    return {device.id: device for device in devices}
+    topology = _replaced(_topology().serialize(), _PATH, machine)
+    return {device.id: device for device in _topology().deserialize(topology).devices}
 
 
 def description() -> str:
