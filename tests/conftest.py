@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 pytest.register_assert_rewrite("checks")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it, as would our children.
 
 
 def pytest_collection_modifyitems(items):

@@ -110,7 +110,6 @@ def test_an_interrupted_build_resumes_and_a_timeout_points_to_explain(box):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     until(lambda: signers(box.home / "tracers"))
     process.send_signal(signal.SIGINT)

@@ -49,7 +49,7 @@ def test_example(box, name):
 def test_commands_and_the_manifest(box):
     text = "".join(page.read_text() for page in PAGES)
     box.write("farm.toml", re.search(r"^```toml\n(.*?)^```", text, re.MULTILINE | re.DOTALL)[1])
-    commands = re.findall(r"(?:^|^RUN |- run: )compilefarm ((?:build|run|cache) [^&\n]*)", text, re.MULTILINE)
+    commands = re.findall(r"(?:^|^RUN |- run: )compilefarm ((?:build|run|cache) [^&#\n]*)", text, re.MULTILINE)
     assert len(commands) >= 7
     for arguments in map(shlex.split, [*commands, "build farm.toml"]):
         if "--cluster" in arguments:  # The cluster's own tests run it, with a real address.

@@ -9,6 +9,7 @@ import sys
 import types
 
 import pytest
+from checks import signers
 from hypothesis import given
 from hypothesis import strategies as st
 from sandbox import finished, is_running, until
@@ -104,7 +105,7 @@ def test_workers_without_a_fork_server(box):
 
 def test_a_worker_without_a_fork_server_dies_with_its_parent(box):
     parent = box.script(AS_ON_WINDOWS, "cf.compile_all(lambda a: sign() or time.sleep(200), (x,))").start()
-    (worker,) = until(lambda: (box.home / "tracers").exists() and box.take("tracers"))
+    (worker,) = until(lambda: signers(box.home / "tracers"))
     os.kill(parent.pid, signal.SIGKILL)
     finished(parent, -signal.SIGKILL)
     until(lambda: not is_running(worker), 10)

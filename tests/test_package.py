@@ -84,6 +84,11 @@ def test_what_is_imported_is_what_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = {re.match(r"\w+", requirement)[0] for requirement in project["dependencies"]}
     used = {name.partition(".")[0] for path in SOURCE.rglob("*.py") for name in imports(path)}
-    declared |= {"pytest", "distributed"}  # Only pytest imports the plugin, and the other is an extra.
+    declared |= {
+        "pytest",
+        "distributed",
+        "cryptography",
+        "obstore",
+    }  # Only pytest imports the plugin. Others are extras.
     declared.remove("flatbuffers")  # jax.export needs it to serialize, and does not require it.
     assert used - {"", "annotationlib", "numpy", *sys.stdlib_module_names} == declared

@@ -148,10 +148,9 @@ def _use(batch: "Batch", plan: Plan, progress: Progress, found: Found, lowering:
     if purpose.loads:
         # In the background nobody may be waiting, so the check is made against the state as it was frozen.
         work = functools.partial(_load, batch, plan, found, lowering, purpose.background and bool(plan.order))
+        stage = "write" if evidence.has_writes or artifact.imports else "load"  # An import can change its own key.
         try:
-            loaded = yield Elsewhere(
-                loaders.submit(work, False), "write" if evidence.has_writes else "load", result.reason
-            )
+            loaded = yield Elsewhere(loaders.submit(work, False), stage, result.reason)
         except NeedsAClass:
             loaded = yield Here(functools.partial(work, True))
         result = result._replace(executable=loaded.executable, artifact=loaded.artifact)

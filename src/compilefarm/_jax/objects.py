@@ -26,7 +26,8 @@ def is_jit(value: Any) -> bool:
 
 
 def function_of(jitted: Any) -> Any:
-    return jitted.__wrapped__
+    """JAX sets no `__wrapped__` if it fails to evaluate the function's annotations."""
+    return jitted._fun if is_jit(jitted) and hasattr(jitted, "_fun") else jitted.__wrapped__
 
 
 def is_primitive(value: Any) -> bool:
@@ -129,7 +130,10 @@ def make_jit(function: Any, options: dict[str, Any]) -> Any:
     signature = _signature(function)
     source = jax.api_util.debug_info("jit", function, (), {}, signature=signature).func_src_info
     info = default_jit()._jit_info._replace(fun_sourceinfo=source, fun_signature=signature, **options)
-    return private.make_jit(function, info)
+    jitted = private.make_jit(function, info)
+    if "__name__" not in vars(jitted):  # JAX gave up at annotations whose globals are still to come.
+        functools.update_wrapper(jitted, function, ("__module__", "__name__", "__qualname__", "__doc__"), ())
+    return jitted
 
 
 def _signature(function: Any) -> inspect.Signature | None:

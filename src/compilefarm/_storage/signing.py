@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import struct
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,11 +24,9 @@ def _spell(prefix: str, raw: bytes) -> str:
 
 
 def _read(prefix: str, text: str) -> bytes | None:
-    try:
-        raw = base64.urlsafe_b64decode(text.removeprefix(prefix) + "=")
-    except ValueError:
-        return None
-    return raw if len(raw) == 32 and _spell(prefix, raw) == text else None
+    found = re.fullmatch(prefix + r"([\w-]{43})", text, re.ASCII)
+    raw = found and base64.urlsafe_b64decode(found[1] + "=")
+    return raw if raw and _spell(prefix, raw) == text else None
 
 
 def public_name(secret: Secret) -> str:
