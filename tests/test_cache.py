@@ -253,10 +253,11 @@ def test_processes_share_the_work_and_compile_each_program_once(box):
     box.script("""
         functions = cf.compile_all([lambda a, k=k: sign() or a * k for k in range(2, 12)], (x,), workers=1)
         assert [function(x)[0] for function in functions] == list(range(2, 12))
-        print(*(routes(function)[0] for function in functions))
+        for function in functions:
+            print(function.reports[0].route, function.reports[0].reason)
     """)
-    taken = [route for process in [box.start() for _ in range(3)] for route in finished(process).stdout.split()]
-    assert sorted(taken) == ["cached"] * 20 + ["worker"] * 10
+    said = [line for process in [box.start() for _ in range(3)] for line in finished(process).stdout.splitlines()]
+    assert sorted(line.split()[0] for line in said) == ["cached"] * 20 + ["worker"] * 10, said
     assert len(signers(box.home / "tracers")) == 10
 
 

@@ -233,6 +233,7 @@ FAST = {
     "def f(a): return a * next(v for n, v in vars(C).items() if n[0] == 'k')",
     "a set that is sorted": "A, B = {'k', 'kkk'}, {'k'}\ndef f(a): return a * $K * len(sorted(A & set(B))[0]) * len(A & B)",
     "own __hash__": "class C:\n def __hash__(self): return hash('k')\ndef f(a): return a * len({C(): 0}) * $K",
+    "installed class with a false name": "from jax import Array\ndef f(a): return a * $K * isinstance(a, Array)",
     # Wrappers that libraries make
     "beartype": "from beartype import beartype\nfrom jaxtyping import Array, Float, jaxtyped\n@jaxtyped(typechecker=beartype)\n"
     "def f(a: Float[Array, 'n']) -> Float[Array, 'n']: return a * $K",

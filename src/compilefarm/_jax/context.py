@@ -210,10 +210,13 @@ _last: tuple[list[Any], Context | None] = [], None
 _value_of = operator.attrgetter("value")
 
 
+@functools.cache
+def _no_mesh() -> Any:
+    return jax.sharding.Mesh(np.empty((), object), ())
+
+
 def _legacy_mesh() -> Any:
-    if capabilities.why_not("legacy_mesh"):
-        return jax.sharding.Mesh(np.empty((), object), ())
-    return private.thread_resources.env.physical_mesh
+    return _no_mesh() if capabilities.why_not("legacy_mesh") else private.thread_resources.env.physical_mesh
 
 
 @contextlib.contextmanager
@@ -239,7 +242,7 @@ def call_context() -> CallContext:
     """The settings that pick an executable at call time, by name. Those that are off are left out."""
     everything = [*zip(private.trace_context_names(), private.trace_context(), strict=True)]
     everything += [(name, private.options[name].value) for name in _ALSO_AT_CALL_TIME if name in private.options]
-    everything.append(("the mesh", _scopes()["device_context"].value))
+    everything.append(("the mesh", _scopes()["device_context"].value or _no_mesh()))  # As stored pickles have it.
     return frozenset(pair for pair in everything if _is_set(pair[1]) and pair[0] != "axis_env_state")
 
 

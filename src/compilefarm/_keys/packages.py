@@ -238,10 +238,10 @@ def layers(value: Any) -> list[Any]:
 
 
 def variable_holding(value: Any, anywhere: bool) -> Name | None:
-    """The global of installed code that holds this object: in its class's module or, if asked, in any."""
+    """The global of installed code that holds this object: in its own module or, if asked, in any."""
     if (known := _holders.get((id(value), anywhere))) and getattr(sys.modules.get(known[0]), known[1], None) is value:
         return known
-    own = type(value).__module__
+    own = (value if isinstance(value, type) else type(value)).__module__
     # Modules are listed in the order they finished importing, so the one that made the object comes first.
     for name in [own, *sys.modules.copy()] if anywhere else [own]:
         module = sys.modules.get(name)

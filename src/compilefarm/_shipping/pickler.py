@@ -224,6 +224,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _class(self, cls: type) -> Any:
         if recipe := recipes.class_recipe(cls):
             return recipe
+        # An installed class can give a name that it is not found under. A copy would fail its `isinstance` checks.
+        if name := packages.variable_holding(cls, anywhere=packages.is_installed(str(cls.__module__))):
+            return packages.lookup, name
         if not recipes.is_python_class(cls):
             return super().reducer_override(cls)
         namespace = recipes.class_namespace(cls)
