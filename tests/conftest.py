@@ -16,9 +16,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background
 
 
 def pytest_collection_modifyitems(items):
-    """The quick tier leaves out the tests that start interpreters of their own."""
+    """The quick tier leaves out the tests that start interpreters or servers of their own, or import large libraries."""
     for item in items:
-        if {"box", "runs", "results", "report", "pytester", "saboteur", "home"} & set(item.fixturenames):
+        fixtures = {"box", "runs", "results", "report", "pytester", "saboteur", "home", "team"}
+        if fixtures & set(item.fixturenames) or item.path.name == "test_libraries.py":
             item.add_marker("slow")
 
 

@@ -110,6 +110,7 @@ class Team:
         remote._remote.cache_clear()
         with self.patch.context() as patch, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.simplefilter("ignore", ResourceWarning)  # Earlier tests' servers are collected at any time.
             for name, value in (defaults | variables).items():
                 patch.setenv(name, value)
             patch.setattr(self.farm, "_cache", str(self.root / f"machine{next(_serial)}"))
@@ -143,8 +144,8 @@ DAMAGE = {
 @pytest.mark.parametrize("words", DAMAGE)
 def test_a_bad_object_is_a_miss_with_one_warning(team, words):
     DAMAGE[words](list(team.folder.glob("v1/programs/*")))
-    taken, (warning,) = team.machine()
-    assert taken == ["worker"] * 2 and words in warning
+    taken, said = team.machine()
+    assert taken == ["worker"] * 2 and [words in warning for warning in said] == [True], said
 
 
 def test_what_is_trusted_and_what_is_shared(team, tmp_path):

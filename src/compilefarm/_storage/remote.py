@@ -65,8 +65,10 @@ class Remote:
 
     def new_complaints(self) -> list[str]:
         with self._lock:
-            was_told, self._is_told = self._is_told, bool(self.complaint)
-        return [self.complaint] if self.complaint and not was_told else []
+            if self._is_told or not self.complaint:
+                return []
+            self._is_told = True
+            return [self.complaint]
 
     def _say_the_rest(self) -> None:
         for complaint in self.new_complaints():
