@@ -53,7 +53,8 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module 'compilefarm' has no attribute {name!r}")
-        value = globals()[name] = getattr(_importlib.import_module(_HOMES[name], __name__), name)
+        with _process.collector_paused():
+            value = globals()[name] = getattr(_importlib.import_module(_HOMES[name], __name__), name)
         return value
 
     def __dir__():

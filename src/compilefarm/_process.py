@@ -1,8 +1,10 @@
-"""What kind of process this is: one of our workers, or a fork in which any use of JAX may deadlock."""
+"""This process: whether it is a worker, or a fork in which any use of JAX may deadlock, and its garbage collector."""
 
+import contextlib
+import gc
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 is_worker = False
 is_ending = False  # It is waiting for its last threads, which should wait for nothing themselves.
@@ -20,6 +22,18 @@ def refuse_if_forked(subject: str) -> None:
             f"{subject}: this process was forked after JAX had started, so JAX would deadlock in it. "
             "Start processes with multiprocessing.get_context('spawn') and pass them the Function, which pickles."
         )
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many objects and no garbage, as imports do. A full collection costs a hundred hits."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def when_forked(listener: Callable[[], None]) -> None:

@@ -5,6 +5,7 @@ import time
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from .. import _process
 from .._diagnosis.tally import Count, Tally
 from .._steps.values import Artifact, check_choice
 from .._storage.entry import Entry
@@ -51,8 +52,9 @@ class _Hook:
             atexit.register(self.finish)
         skips = self.retrace != "always" and not capabilities.lacking("interception", "signature", "context")
         if self._skipper or skips:
-            from .._driver.skipping import Skipper
-            from .._jax import jits
+            with _process.collector_paused():
+                from .._driver.skipping import Skipper
+                from .._jax import jits
 
             self.finish()
             self._skipper = Skipper(self.store, self.retrace, self) if self.store and skips else None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
+from .. import _process
 from .._executors import resources
 from .._executors.pool import WorkerPool
 from .._storage.store import CacheOption, resolve_folder
@@ -69,7 +70,8 @@ class Farm:
         """Like `compilefarm.compile_all`, with this farm's workers and cache."""
         if not self._pool.is_usable:
             raise RuntimeError("this Farm is closed, or belongs to another process. Open a new one.")
-        from . import request
+        with _process.collector_paused():
+            from . import request
 
         return request.compile_all(functions, specs, self._pool, self._cache, **options)
 
@@ -113,7 +115,8 @@ def compile_all(
         retrace: "always" traces here every time. "verify" does that too, as a check on the cache.
         salt: A string added to the keys.
     """
-    from . import request
+    with _process.collector_paused():
+        from . import request
 
     folder = resolve_folder(cache)
     pool = WorkerPool(resources.requested_workers(workers), linger=0)

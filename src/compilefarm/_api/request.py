@@ -7,7 +7,7 @@ import jax
 
 from .. import _process
 from .._driver import progress as progress_bar
-from .._driver.batch import Batch, Purpose, collector_paused
+from .._driver.batch import Batch, Purpose
 from .._errors import CompileError
 from .._executors.pool import WorkerPool
 from .._jax import objects
@@ -34,7 +34,7 @@ def compile_all(
     policy = Policy(cache or False, retrace, salt, timeout, pool.workers)
     requests, shape = spec.read(functions, specs)
     context = settled_context(policy)
-    with collector_paused():
+    with _process.collector_paused():
         # Requests for one function share a jit object, and with it one trip to each worker.
         jits = {id(request.function): request.function for request in requests}
         jits = {identity: jit_of(function) for identity, function in jits.items()}

@@ -3,12 +3,12 @@
 import collections
 import contextlib
 import functools
-import gc
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from .. import _process
 from .._executors import pool as pools
 from .._executors.pool import PoolClosed, WorkerPool
 from .._executors.scheduler import Urgency
@@ -51,18 +51,6 @@ class Purpose(NamedTuple):
         return 1 if self.background else WRITES_PER_TRIM
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """For work that makes many objects and no garbage. One full collection costs as much as a hundred hits."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class Batch:
     """Its jobs share a context. `course` is what becomes of each once it has been looked up."""
 
@@ -93,7 +81,7 @@ class Batch:
     def start(self) -> None:
         """Set each job on its course. Nothing is traced here until every job has its key and its task."""
         with self.pool.held():
-            with collector_paused():
+            with _process.collector_paused():
                 plans = self._plans() if self.jobs else {}
             self._start(plans)
         while self.purpose.background and self._driver.work_here():
