@@ -17,9 +17,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background
 
 def pytest_collection_modifyitems(items):
     """The quick tier leaves out the tests that start interpreters or servers of their own, or import large libraries."""
+    files = {"test_libraries.py", "test_workers.py", "test_background.py", "test_progress.py"}
     for item in items:
         fixtures = {"box", "runs", "results", "report", "pytester", "saboteur", "home", "team"}
-        if fixtures & set(item.fixturenames) or item.path.name == "test_libraries.py":
+        if fixtures & set(item.fixturenames) or item.path.name in files:
             item.add_marker("slow")
 
 

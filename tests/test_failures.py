@@ -105,6 +105,7 @@ def test_stage_by_fault(farm, saboteur, stage, fault):
         went(function, "cached")
 
 
+@pytest.mark.slow
 def test_a_job_whose_worker_was_killed_is_retried_alone(farm):
     def once(a):
         import time

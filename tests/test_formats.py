@@ -49,6 +49,7 @@ def test_cache_entries(monkeypatch):
 
 @pytest.mark.parametrize("version", ["0.10.2", "0.12.1"])
 @pytest.mark.parametrize("folder", ["format-1", "format-2"])
+@pytest.mark.slow
 def test_bundles_on_their_jax_and_later_ones(version, folder):
     if tuple(map(int, version.split("."))) > jax.__version_info__:
         pytest.skip("saved by a later JAX")

@@ -236,6 +236,7 @@ def test_a_fork_gets_an_error_whatever_it_calls(box):
     """).run()
 
 
+@pytest.mark.slow
 def test_static_types_keep_the_wrapped_signature(tmp_path):
     (tmp_path / "typed.py").write_text("""\
 import compilefarm as cf

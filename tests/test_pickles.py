@@ -100,6 +100,7 @@ def test_what_cannot_be_pickled_is_named():
 
 
 @pytest.mark.parametrize(("field", "value", "words"), [("python", [3, 8], "Python 3.8"), ("format", 99, "later")])
+@pytest.mark.slow
 def test_a_pickle_that_cannot_run_here_says_so(field, value, words):
     restore, (state,) = cf.jit(abs).__reduce__()
     assert restore(state)(-x)[0] == 1

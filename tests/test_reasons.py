@@ -33,6 +33,7 @@ def reason(farm, function, *arguments):
     return farm.compile_all(function, arguments).reports[0].reason
 
 
+@pytest.mark.slow
 def test_each_derivative_has_a_history_of_its_own(farm, monkeypatch):
     derivatives = [student, *(derive(student) for derive in (jax.grad, jax.value_and_grad, jax.hessian, jax.jacfwd))]
     derivatives += [jax.jacrev(student), jax.jacfwd(jax.grad(student))]

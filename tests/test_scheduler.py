@@ -97,6 +97,7 @@ def test_guesses_leave_a_worker_free():
     assert drain(filled(**dict.fromkeys("abcd", Needs(urgency=Urgency.GUESS))), workers=3) == "ab"
 
 
+@pytest.mark.slow
 def test_100_000_jobs_on_64_workers_end_near_the_lower_bound():
     rng = random.Random(0)
     times = [rng.lognormvariate(0, 1.5) for _ in range(100_000)]
