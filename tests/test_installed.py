@@ -148,3 +148,22 @@ def test_a_package_that_is_installed_and_then_edited_while_the_process_runs(box)
         importlib.reload(edited)
         assert ask(edited, "cached") == 3  # What the worker built was true of the new text.
     """).run()
+
+
+def test_what_unittest_and_typing_extensions_leave_behind_does_not_count(box):
+    box.script("""
+        import pathlib, typing, typing_extensions
+        from clusters import install
+        site = pathlib.Path("site-packages").absolute()
+        text = "import unittest\\nclass Case(unittest.TestCase):\\n    gain = 2\\ndef f(a): return a * Case.gain"
+        install(site, "suite", "1", text)
+        sys.path.append(str(site))
+        import suite
+        suite.Case.doClassCleanups()
+        went(cf.compile_all(suite.f, (x,)), "worker")
+
+        def generic(a):
+            return a * len(typing.Sequence[typing.TypeVar("T")].__parameters__)
+
+        went(cf.compile_all(generic, (x,)), "worker")
+    """).run()

@@ -58,12 +58,13 @@ _BOOKKEEPING = {
     "": "__doc__ __module__ __file__ __path__ __cached__ __loader__ __spec__ __builtins__ __warningregistry__ "
     "__slotnames__ __annotations__ __annotations_cache__ __annotate_func__ __static_attributes__ _abc_impl "
     "__abstractmethods__ __dataclass_fields__ __dataclass_params__ __dict__ __weakref__ __orig_bases__ __parameters__ "
-    "cache_token _hash",
+    "cache_token _hash _classSetupFailed _class_cleanups tearDown_exceptions",  # The last three are unittest's.
     "jax": "compile_or_get_cached _all_registries _cpp_pjit _get_fastpath_data",
     "equinox": "_currently_initialising _has_dataclass_init",
     "flax": "uuid _STATE_DICT_REGISTRY update_context_stacks",  # The last is `wrappers.around_a_trace`'s concern.
     "gin": "_OPERATIVE_CONFIG",
     "multipledispatch": "_ordering",
+    "typing": "_check_generic _collect_parameters",  # Importing typing_extensions replaces them.
 }
 
 
