@@ -192,6 +192,20 @@ def test_jaxs_trace_caches_serve_nothing_stale(tmp_path, monkeypatch, workers):
             assert (function(x)[0], routes(function)) == (2 * scale, ["worker" if workers else "local"])
 
 
+def test_jobs_traced_here_share_their_inner_traces_as_under_jit(tmp_path):
+    traces = []
+    inner = jax.jit(lambda a: traces.append(a.shape) or a * 2)
+    functions = cf.compile_all([lambda a: inner(a) + 1, lambda a: inner(a) - 1], (x,), workers=0, cache=tmp_path)
+    assert len(traces) == 1
+    assert [(f(x)[0], *routes(f)) for f in functions] == [(2 * x[0] + 1, "local"), (2 * x[0] - 1, "local")]
+
+
+def test_one_job_asked_for_many_times_is_served_here_each_time(tmp_path):
+    functions = cf.compile_all([scaled] * 6, (x,), workers=0, cache=tmp_path)
+    identical([f(x) for f in functions], [jax.jit(lambda a: scaled(a))(x)] * 6)
+    assert sorted(route for f in functions for route in routes(f)) == ["local", *["retraced"] * 5]
+
+
 @pytest.mark.parametrize("size", [1, 5000])
 def test_salt_and_retrace_for_what_no_key_sees(farm, size):
     def f(a):

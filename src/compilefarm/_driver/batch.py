@@ -12,7 +12,7 @@ from .. import _process
 from .._executors import pool as pools
 from .._executors.pool import PoolClosed, WorkerPool
 from .._executors.scheduler import Urgency
-from .._jax import capabilities
+from .._jax import capabilities, context, objects
 from .._jax.program import Lowering
 from .._keys import writes
 from .._keys.dependencies import Checker, random_states
@@ -69,6 +69,7 @@ class Batch:
         self.pages: dict[str, Entry] = {}  # Those that workers have sent.
         self._stored_pages: set[tuple[Store, str]] = set()
         self._changes, self._written = 0, list[Any]()
+        self._epoch, self._traced_here = 0, set[Any]()
         self._observer: Observer | None = None
         self._driver = Driver(jobs, purpose.background)
         self._stores: dict[CacheOption, Store] = {}
@@ -200,13 +201,19 @@ class Batch:
     # The caller's objects. These run on the caller's thread, in the order of the jobs.
 
     def trace_here(self, plan: Plan) -> Lowering:
+        """Jobs share their inner traces, as under jit. A repeated job shares nothing, since both compile at once."""
         self._note_change()
-        lowering: Lowering = trace_afresh(plan.request, plan.watch)
+        call = id(objects.function_of(plan.request.jitted)), plan.request.signature
+        if call in self._traced_here or not self._traced_here:
+            self._epoch, self._traced_here = context.new_epoch(), set()
+        self._traced_here.add(call)
+        lowering: Lowering = trace_afresh(plan.request, plan.watch, epoch=self._epoch)
         return lowering
 
     def replay(self, made: list[Any]) -> None:
         if made:
             self._note_change()
+            self._traced_here = set()
             self._written += writes.touched(made)
             writes.replay(made)
 

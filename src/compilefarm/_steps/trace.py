@@ -26,11 +26,11 @@ def trace(
             return Lowering(traced, platform)
 
 
-def trace_afresh(request: Request, watch: Stopwatch, lower: bool = True) -> Any:
-    """Trace under the request's context. Raises `Fallback` if only `jax.jit` can."""
+def trace_afresh(request: Request, watch: Stopwatch, lower: bool = True, epoch: int | None = None) -> Any:
+    """Trace under the request's context, by default in a new epoch. Raises `Fallback` if only `jax.jit` can."""
     assert request.signature
     with request.context.applied():
-        return trace(request.jitted, request.signature, context.new_epoch(), watch, lower)
+        return trace(request.jitted, request.signature, epoch or context.new_epoch(), watch, lower)
 
 
 def gives(lowering: Lowering, key: str, convention: CallingConvention) -> bool:
