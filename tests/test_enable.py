@@ -59,6 +59,13 @@ def test_enable_changes_no_result_and_compiles_each_program_once(box):
     assert not list(box.home.glob("jax-cache/*"))
 
 
+@pytest.mark.parametrize("first", ["cf.no_compile", "import compilefarm._api.pickling"])
+def test_enable_holds_when_it_is_our_own_module_that_imports_jax(box, first):
+    lines = ["import compilefarm as cf", "cf.enable(retrace='auto')", first, "import jax", "jax.numpy.arange(3) + 1"]
+    assert box.run(python=("-c", "\n".join(lines))).stderr == ""
+    assert box.entries("programs") and box.entries("functions")
+
+
 def test_enable_shares_programs_with_the_farm_and_can_be_moved_or_stopped(box):
     box.write(
         "main.py",

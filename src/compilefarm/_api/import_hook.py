@@ -1,8 +1,9 @@
 """Runs a call once a module has been imported, without importing it."""
 
+import contextlib
 import importlib.machinery
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -15,14 +16,14 @@ def after_import(name: str, call: Callable[[], None]) -> None:
 
 
 class _Watcher:
-    """A finder that waits for one module."""
+    """A finder that waits for one module, and for any of ours that is importing it, since the call may need that."""
 
     def __init__(self, name: str, call: Callable[[], None]) -> None:
         self._name, self._call = name, call
-        self._is_finding = False
+        self._is_finding, self._depth = False, 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if name != self._name or self._is_finding:
+        if self._is_finding or not (name == self._name or name.startswith("compilefarm.")):
             return None
         self._is_finding = True  # The import system holds its lock around each finder.
         try:
@@ -30,11 +31,17 @@ class _Watcher:
         finally:
             self._is_finding = False
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._imported)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, self._importing)  # type: ignore[assignment]
         return spec
 
-    def _imported(self) -> None:
-        if self in sys.meta_path:
+    @contextlib.contextmanager
+    def _importing(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+        if not self._depth and sys.modules.get(self._name) and self in sys.meta_path:
             sys.meta_path.remove(self)
             self._call()
 
@@ -42,8 +49,8 @@ class _Watcher:
 class _Loader:
     """Stands in for a module's own loader until it runs, and leaves no trace of itself."""
 
-    def __init__(self, loader: Any, afterwards: Callable[[], None]) -> None:
-        self._loader, self._afterwards = loader, afterwards
+    def __init__(self, loader: Any, around: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._loader, self._around = loader, around
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -51,5 +58,5 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
         module.__spec__.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        self._afterwards()
+        with self._around():
+            self._loader.exec_module(module)
