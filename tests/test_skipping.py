@@ -5,8 +5,13 @@ import signal
 
 import psutil
 import pytest
+from clusters import install
 from sandbox import FOUR_CPUS, finished, is_running, until
 from test_plugin import PYTEST
+
+from compilefarm._driver import certifying
+from compilefarm._keys.installed import Page
+from compilefarm._storage.entry import Entry
 
 AUTO = ("-m", "compilefarm", "run", "--retrace", "auto", "main.py")
 # JAX itself says which functions it lowered.
@@ -36,6 +41,29 @@ def like_plain_jax(box, runs=2, **variables):
     assert [run.stdout for run in ours] == [plain.stdout] * runs
     assert plain.stdout and lowered(plain) == lowered(ours[0])
     return ours[-1]
+
+
+def test_state_that_one_function_reads_costs_the_others_one_run(box):
+    site = box.home / "site-packages"
+    install(site, "tuned", "1", "GAIN = 2\ndef gain(a): return a * GAIN")
+    install(site, "front", "1", "import tuned\ndef gain(a): return tuned.gain(a)\ndef add(a, k): return a + k")
+    program(box, """
+        sys.path.append(os.path.abspath("site-packages"))
+        import front, tuned
+        tuned.GAIN = 3
+        def configured(a): return front.gain(a)
+        def other(a, k): return front.add(a, k)
+        print(jax.jit(configured)(x), [jax.jit(other, static_argnums=1)(x, k) for k in range(4)])
+    """)  # fmt: skip
+    assert lowered(like_plain_jax(box, runs=3)) == ["configured"]
+
+
+def test_a_worker_is_replaced_only_if_it_has_read_what_differs():
+    readings = certifying._Readings()
+    readings.pages = [Entry.of({}, Page({("tuned", ""): {"GAIN": "0x2"}}, []).encode())]
+    for state, is_tainted in ("state:tuned::OTHER", False), ("state:other::GAIN", False), ("state:tuned::GAIN", True):
+        readings.differing.add(state)
+        assert readings.is_tainted() == is_tainted
 
 
 def test_users_libraries_and_eager_operations_all_skip(box):

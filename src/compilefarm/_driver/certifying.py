@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from .._executors.pool import WorkerPool
 from .._executors.scheduler import Needs, Urgency
 from .._executors.tasks import TaskBuilder, lowering_only
 from .._keys import packages
+from .._keys.installed import Page
 from .._keys.snapshot import Observer
 from .._reasons import Code, Fallback, Reason
 from .._steps.certify import CompiledHere, certified
@@ -32,6 +34,20 @@ _LINGER = 60
 _PATIENCE = 30  # Seconds that exit waits for a worker, besides a multiple of what the traces took in the caller.
 
 
+class _Readings:
+    """The installed state that a worker has read. It counts against all its later jobs, if the caller's differs."""
+
+    def __init__(self) -> None:
+        self.differing: set[str] = set()  # As dependencies.
+        self.pages: Sequence[Entry] = ()
+        self._decode = functools.cache(Page.decode)
+
+    def is_tainted(self) -> bool:
+        states = [state.split(":", 3)[1:] for state in self.differing.copy()]
+        pages = (self._decode(entry.body()).sketches for entry in self.pages if states)
+        return any(name in page.get((module, path), ()) for page in pages for module, path, name in states)
+
+
 class Certification:
     """One function key. Whichever of its two traces ends last decides what is published."""
 
@@ -39,6 +55,7 @@ class Certification:
 
     def __init__(self, certifier: "Certifier", task: Task, keyed: Keyed, is_fresh: bool, store: Store) -> None:
         self._certifier, self._task, self._is_fresh, self._store = certifier, task, is_fresh, store
+        self._readings = certifier.readings[keyed.snapshot.fingerprint.is_jaxs_own]
         self._key, self._name, self._parts = keyed.key, task.name, keyed.snapshot.parts
         self.future: Future[Outcome]
         self.done: Future[Reason | None] = Future()  # With why the key was not certified.
@@ -47,8 +64,10 @@ class Certification:
     def attempt(self, slot: WorkerSlot) -> Outcome:
         task = self._task
         del self._task  # It holds copies of the function's arrays.
-        outcome = slot.run(task, lambda stage: None, self._is_fresh)
+        outcome = slot.run(task, lambda stage: None, self._is_fresh or self._readings.is_tainted())
         self._certifier.pages.update(getattr(outcome, "pages", {}))
+        if isinstance(outcome, Lowered):
+            self._readings.pages = [self._certifier.pages[name] for name in outcome.evidence.pages]
         return outcome
 
     def compare(self, here: CompiledHere, written: frozenset[str], on_difference: Callable[[], None]) -> None:
@@ -103,6 +122,7 @@ class Certifier:
         self._pending: set[Certification] = set()
         self._stored: set[tuple[Store, str]] = set()
         self.pages: dict[str, Entry] = {}
+        self.readings = {own: _Readings() for own in self._pools}
         self.withdrawn: set[str] = set()
         self.publishing = threading.Lock()
         atexit.register(self.finish)  # It runs before the pools are closed, since they registered first.
@@ -111,18 +131,20 @@ class Certifier:
     def is_usable(self) -> bool:
         return self._pools[True].is_usable
 
-    def start(self, request: Request, keyed: Keyed, observer: Observer, store: Store, alone: bool) -> Certification:
-        """Raises `Fallback` if the job cannot go to a worker."""
+    def start(self, request: Request, keyed: Keyed, observer: Observer, store: Store, state: str) -> Certification:
+        """The worker will not have read `state`, if that is given. Raises `Fallback` if the job cannot go to one."""
         fingerprint = keyed.snapshot.fingerprint
         pool = self._pools[fingerprint.is_jaxs_own]
         if obstacle := pool.why_none_here:
             raise Fallback(*obstacle)
         pool.keep_fork_server()
+        if state:
+            self.readings[fingerprint.is_jaxs_own].differing.add(state)
         builder = self._builder = TaskBuilder(observer, background=True, keep=True, earlier=self._builder)
         task, _ = builder.task(request, keyed, builder.parcel([(request, keyed)]), 0, None, only_counts=False)
         builder.let_go()
         task = lowering_only(task, is_silent=True)
-        certification = Certification(self, task, keyed, self._needs_a_new_worker(keyed) or alone, store)
+        certification = Certification(self, task, keyed, self._needs_a_new_worker(keyed), store)
         certification.future = pool.submit(certification)
         self._pending.add(certification)
         certification.done.add_done_callback(lambda _: self._pending.discard(certification))

@@ -143,7 +143,7 @@ class Skipper:
                 self.listener.skipped(request.label, found, time.perf_counter() - started)
                 return executable
             elif found and found.code is Code.STATE_CHANGED and self._deserves_a_new_worker(keyed, found.detail):
-                miss.reason, miss.certification = found, self._certify(request, keyed, observer, alone=True)
+                miss.reason, miss.certification = found, self._certify(request, keyed, observer, found.detail)
             elif found and found.code is Code.STATE_CHANGED:
                 differs = Reason(Code.STATE_DIFFERS, found.subject)
                 state = {found.detail: checker.find(found.detail, fingerprint)}
@@ -181,9 +181,7 @@ class Skipper:
         writes.replay(loaded.writes)
         return loaded.executable
 
-    def _certify(
-        self, request: Request, keyed: Keyed, observer: Observer, alone: bool = False
-    ) -> "Certification | None":
+    def _certify(self, request: Request, keyed: Keyed, observer: Observer, state: str = "") -> "Certification | None":
         from .certifying import Certifier  # A run that only hits never pays for importing this.
 
         with self._lock:
@@ -193,7 +191,7 @@ class Skipper:
             if not self._certifier or not self._certifier.is_usable:
                 self._certifier = Certifier()
             try:
-                return self._certifier.start(request, keyed, observer, self.store, alone)
+                return self._certifier.start(request, keyed, observer, self.store, state)
             except Fallback as fallback:
                 if fallback.reason.code is Code.NOT_PICKLED:
                     publish_refusal(keyed.key, request.label, fallback.reason, {}, self.store)
