@@ -103,7 +103,8 @@ def test_a_fingerprint_is_what_the_release_made_it():
 def test_what_the_release_stores_on_this_machine_hits(box):
     """Executables are for one CPU, so the fixture is the release's own source, which writes the files here."""
     with tarfile.open(FIXTURES / "release.tar.xz") as archive:
-        archive.extractall(box.home / "release", filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python 3.11.2, Debian's, has no filters.
+        archive.extractall(box.home / "release")
     box.script("""
         import pathlib, make_fixtures
         assert "release" in cf.__file__
