@@ -192,12 +192,30 @@ def test_jaxs_trace_caches_serve_nothing_stale(tmp_path, monkeypatch, workers):
             assert (function(x)[0], routes(function)) == (2 * scale, ["worker" if workers else "local"])
 
 
-def test_jobs_traced_here_share_their_inner_traces_as_under_jit(tmp_path):
-    traces = []
-    inner = jax.jit(lambda a: traces.append(a.shape) or a * 2)
+def test_jobs_traced_here_share_their_inner_traces_as_under_jit(tmp_path, capsys):
+    inner = jax.jit(lambda a: print("traced") or a * 2)
     functions = cf.compile_all([lambda a: inner(a) + 1, lambda a: inner(a) - 1], (x,), workers=0, cache=tmp_path)
-    assert len(traces) == 1
+    assert capsys.readouterr().out == "traced\n"
     assert [(f(x)[0], *routes(f)) for f in functions] == [(2 * x[0] + 1, "local"), (2 * x[0] - 1, "local")]
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 0}, {"retrace": "always"}, {"retrace": "verify"}], ids=str)
+def test_no_route_reuses_an_inner_trace_that_an_earlier_job_has_outdated(tmp_path, options):
+    settings = {}
+    inner = jax.jit(lambda a: a * settings["gain"])
+
+    def first(a):
+        result = inner(a)
+        settings["gain"] += 1
+        return result
+
+    def second(a):
+        return inner(a) + settings["gain"]
+
+    for _ in "cold", "warm":
+        settings["gain"] = 2.0
+        functions = cf.compile_all([first, second], (np.float32(1),), cache=tmp_path, **options)
+        assert ([f(np.float32(1)) for f in functions], settings) == ([2, 6], {"gain": 3})
 
 
 def test_one_job_asked_for_many_times_is_served_here_each_time(tmp_path):

@@ -12,7 +12,7 @@ from .. import _process
 from .._executors import pool as pools
 from .._executors.pool import PoolClosed, WorkerPool
 from .._executors.scheduler import Urgency
-from .._jax import capabilities, context, objects
+from .._jax import capabilities
 from .._jax.program import Lowering
 from .._keys import writes
 from .._keys.dependencies import Checker, random_states
@@ -21,12 +21,13 @@ from .._reasons import Code, Fallback, Reason
 from .._steps.key import key
 from .._steps.look_up import look_up
 from .._steps.trace import trace_afresh
-from .._steps.values import Evidence, Found, Policy, Request, Stopwatch
+from .._steps.values import Found, Policy, Request, Stopwatch
 from .._storage import functions
 from .._storage.entry import Entry
 from .._storage.store import WRITES_PER_TRIM, CacheOption, Store, resolve_folder
 from . import history, pipeline
 from .driver import Course, Driver, Elsewhere, Here
+from .epochs import Epochs
 from .job import Job
 from .pipeline import Plan, Progress
 
@@ -69,7 +70,7 @@ class Batch:
         self.pages: dict[str, Entry] = {}  # Those that workers have sent.
         self._stored_pages: set[tuple[Store, str]] = set()
         self._changes, self._written = 0, list[Any]()
-        self._epoch, self._traced_here = 0, set[Any]()
+        self._epochs = Epochs(is_shared=len(jobs) > 1)
         self._observer: Observer | None = None
         self._driver = Driver(jobs, purpose.background)
         self._stores: dict[CacheOption, Store] = {}
@@ -201,19 +202,15 @@ class Batch:
     # The caller's objects. These run on the caller's thread, in the order of the jobs.
 
     def trace_here(self, plan: Plan) -> Lowering:
-        """Jobs share their inner traces, as under jit. A repeated job shares nothing, since both compile at once."""
         self._note_change()
-        call = id(objects.function_of(plan.request.jitted)), plan.request.signature
-        if call in self._traced_here or not self._traced_here:
-            self._epoch, self._traced_here = context.new_epoch(), set()
-        self._traced_here.add(call)
-        lowering: Lowering = trace_afresh(plan.request, plan.watch, epoch=self._epoch)
+        with self._epochs.of(plan.request) as epoch:
+            lowering: Lowering = trace_afresh(plan.request, plan.watch, epoch=epoch)
         return lowering
 
     def replay(self, made: list[Any]) -> None:
         if made:
             self._note_change()
-            self._traced_here = set()
+            self._epochs.begin()
             self._written += writes.touched(made)
             writes.replay(made)
 
@@ -222,7 +219,7 @@ class Batch:
         if not self.purpose.background:
             self.checker = Checker()
 
-    def has_overtaken(self, plan: Plan, evidence: Evidence) -> bool:
+    def has_overtaken(self, plan: Plan, found: Found | None) -> bool:
         """Whether the jobs before this one have changed what it reads, since it was keyed."""
         assert plan.keyed
         if plan.changes == self._changes:
@@ -232,7 +229,8 @@ class Batch:
         with contextlib.suppress(Fallback):
             now = key(plan.request._replace(policy=Policy()), self._observing(plan.request))
             is_same = now.snapshot.digest == plan.keyed.snapshot.digest
-            given = {name: found for name, found in evidence.dependencies.items() if name.startswith(_WRITABLE)}
+            read = found.evidence.dependencies if found else {}
+            given = {name: value for name, value in read.items() if name.startswith(_WRITABLE)}
             return not is_same or bool(self.checker.broken(given, now.snapshot.fingerprint))
         return True
 

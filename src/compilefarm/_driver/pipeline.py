@@ -85,6 +85,9 @@ def course(batch: "Batch", job: "Job", plan: Plan) -> Course:
     progress = Progress(Result(request.label, reason=plan.reason), plan.found, dependencies={})
     try:
         if request.policy.retrace == "verify" and request.signature:
+            if plan.keyed and batch.has_overtaken(plan, plan.found):
+                plan = batch.plan_again(job, plan)
+                progress = Progress(Result(request.label, reason=plan.reason), plan.found, dependencies={})
             with contextlib.suppress(Fallback):
                 lowering = batch.trace_here(plan)
         plan, progress = yield from _serve(batch, job, plan, progress, lowering)
@@ -194,7 +197,7 @@ def _settle(batch: "Batch", plan: Plan, found: Found, loaded: Loaded | None, low
     """The last of a job's work, on the caller's thread and after the jobs before it."""
     assert plan.keyed
     fingerprint = plan.keyed.snapshot.fingerprint
-    if not lowering and batch.has_overtaken(plan, found.evidence):
+    if not lowering and batch.has_overtaken(plan, found):
         raise _Stale
     if plan.order and not batch.purpose.background:
         effects.require_alike(found.evidence, fingerprint, batch.checker, batch.page_reader(plan.request))

@@ -1,0 +1,58 @@
+"""Which of the jobs that a request traces here may reuse each other's inner traces."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._jax import context, objects
+from .._keys.graph import Node
+from .._keys.key_graph import KeyGraph
+from .._keys.writes import Journal
+from .._steps.values import Request
+
+
+class _Reach(KeyGraph):
+    """Only finds objects, so it hashes no array, and passes over what it cannot describe."""
+
+    def _describe(self, node: Node, value: Any) -> None:
+        if isinstance(value, np.ndarray) or objects.is_array(value):
+            node.tracked = False
+        else:
+            with contextlib.suppress(Exception):
+                super()._describe(node, value)
+
+    def objects(self, *roots: Any) -> list[Any]:
+        nodes: dict[int, Node] = {}
+        pending = list(roots)
+        while pending:
+            if id(node := self.node(pending.pop())) not in nodes:
+                nodes[id(node)] = node
+                pending += node.children
+        return [node.numbered for node in nodes.values() if node.tracked]
+
+
+class Epochs:
+    """Jobs share an epoch, which can halve their tracing, until one writes something that may outdate a trace."""
+
+    def __init__(self, is_shared: bool) -> None:
+        self._is_shared = is_shared
+        self.begin()
+
+    def begin(self) -> None:
+        self._epoch, self._calls, self._reach = context.new_epoch(), set[Any](), _Reach(narrows=False)
+
+    @contextlib.contextmanager
+    def of(self, request: Request) -> Iterator[int]:
+        """A repeated job shares nothing, since both would compile one lowering at once."""
+        function = objects.function_of(request.jitted)
+        if (id(function), request.signature) in self._calls:
+            self.begin()
+        self._calls.add((id(function), request.signature))
+        journal = Journal(self._reach.objects(function, request.signature)) if self._is_shared else None
+        try:
+            yield self._epoch
+        finally:
+            if journal is None or journal.writes():
+                self.begin()
