@@ -150,6 +150,24 @@ def test_a_package_that_is_installed_and_then_edited_while_the_process_runs(box)
     """).run()
 
 
+def test_the_init_that_a_protocols_subclass_copies_does_not_count(box):
+    box.script("""
+        import pathlib
+        from clusters import install
+        site = pathlib.Path("site-packages").absolute()
+        text = "import typing\\nclass Scales(typing.Protocol): pass\\nclass Base:\\n    def __init__(self): pass\\n"
+        text += "class Gain(Scales, Base):\\n    by = 2\\ndef f(a): return a * Gain.by"
+        install(site, "gains", "1", text)
+        sys.path.append(str(site))
+        import gains
+        gains.Gain()
+        assert "__init__" in vars(gains.Gain)
+        went(cf.compile_all(gains.f, (x,)), "worker")
+        gains.Gain.__init__ = lambda self: None
+        assert "`gains.Gain` is not as a worker has it" in cf.compile_all(gains.f, (x,)).reports[0].reason
+    """).run()
+
+
 def test_what_unittest_and_typing_extensions_leave_behind_does_not_count(box):
     box.script("""
         import pathlib, typing, typing_extensions

@@ -38,13 +38,25 @@ def label(holder: Holder, name: str) -> str:
     return ".".join(part for part in (*holder, name) if part and part not in (WHOLE, SOURCE))
 
 
-def namespace(holder: Holder) -> Any:
+def _find(holder: Holder) -> tuple[Any, Any]:
     found: Any = sys.modules.get(holder[0])
     members: Any = packages.namespace(found) if isinstance(found, types.ModuleType) else None
     for name in holder[1].split(".") if holder[1] else ():
         found = members and members.get(name)
         members = vars(found) if isinstance(found, type) else None
-    return members
+    return found, members
+
+
+def namespace(holder: Holder) -> Any:
+    return _find(holder)[1]
+
+
+def _members_of_class(holder: Holder, members: Any) -> list[str]:
+    """A subclass of a `Protocol` copies the `__init__` that it inherits, when it is first instantiated."""
+    bases = getattr(_find(holder)[0], "__mro__", ())[1:] if "_is_protocol" in members else ()
+    inits = (vars(base)["__init__"] for base in bases if "__init__" in vars(base))
+    inherited = next((init for init in inits if getattr(init, "__module__", None) != "typing"), None)
+    return [name for name, member in list(members.items()) if name != "__init__" or member is not inherited]
 
 
 class View:
@@ -68,7 +80,8 @@ class View:
                 (sketcher.outliner.watched.append if is_core else sketcher.watch)(recipes.real_dict(members))
         made = self._made[holder]
         if new := [name for name in names if name not in made]:
-            wanted = [name for name in (list(members) if holder[1] else new) if name not in ignored and name in members]
+            wanted = _members_of_class(holder, members) if holder[1] else new
+            wanted = [name for name in wanted if name not in ignored and name in members]
             if is_core:
                 sketcher.outliner.members(recipes.real_dict(members), [name for name in new if name not in members])
                 found = sketcher.outliner.members(recipes.real_dict(members), wanted)
