@@ -152,6 +152,21 @@ def test_errors_are_jaxs_own(box):
     assert "compilefarm" not in like_plain_jax(box).stdout
 
 
+def test_a_call_that_compiles_nothing_starts_no_worker_in_a_later_run(box):
+    program(box, """
+        import psutil
+        def fails(a): raise ValueError("no")
+        for call in lambda: jax.jit(fails)(x), lambda: jnp.add(x, x[:2]):
+            try: call()
+            except (TypeError, ValueError) as error: print(type(error).__name__)
+        print(jnp.sin(x))
+        print("children:", len(psutil.Process().children()), file=sys.stderr)
+    """)  # fmt: skip
+    first, second = box.run(python=AUTO), box.run(python=AUTO)
+    assert first.stdout == second.stdout == box.run().stdout
+    assert "children: 1" in first.stderr and "children: 0" in second.stderr
+
+
 def test_verify_names_the_function_that_differs(box):
     program(box, """
         def unseen(a): return a * (os.getpriority(os.PRIO_PROCESS, int(os.environ["WATCHED"])) == 19)

@@ -8,6 +8,7 @@ import time
 import types
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import _process
@@ -103,7 +104,8 @@ class Skipper:
             index = signature, context.call_context(), jits.options_of(jitted)
             chosen: Executable | jits.Watcher | None = known.executables.get(index, known)  # type: ignore[arg-type]
             if chosen is known:  # type: ignore[comparison-overlap]
-                chosen = self._first_call(jitted, signature, known)
+                with _process.collector_paused():
+                    chosen = self._first_call(jitted, signature, known)
                 if len(known.executables) >= _MOST_SIGNATURES:
                     known.executables, known.traced = {}, {}
                 known.executables[index] = chosen if isinstance(chosen, Executable) else None
@@ -143,7 +145,8 @@ class Skipper:
                 self.listener.skipped(request.label, found, time.perf_counter() - started)
                 return executable
             elif found and found.code is Code.STATE_CHANGED and self._deserves_a_new_worker(keyed, found.detail):
-                miss.reason, miss.certification = found, self._certify(request, keyed, observer, found.detail)
+                miss.reason = found
+                miss.certify_with(functools.partial(self._certify, request, keyed, observer, found.detail))
             elif found and found.code is Code.STATE_CHANGED:
                 differs = Reason(Code.STATE_DIFFERS, found.subject)
                 state = {found.detail: checker.find(found.detail, fingerprint)}
@@ -151,7 +154,7 @@ class Skipper:
                 miss.reason = differs
             else:
                 miss.reason = found or miss.reason
-                miss.certification = self._certify(request, keyed, observer)
+                miss.certify_with(functools.partial(self._certify, request, keyed, observer))
         except Fallback as fallback:
             miss.reason = fallback.reason
         return miss
@@ -260,6 +263,19 @@ class _Miss(jits.Watcher):
         self._supplied: tuple[Program, Artifact, Any] | None = None
         self._here: CompiledHere | None = None
         self._seconds = 0.0
+        self._postponed: Callable[[], Certification | None] | None = None
+
+    def certify_with(self, start: Callable[[], "Certification | None"]) -> None:
+        """A call may raise, or be served from JAX's memory, and must not then cost every run a worker.
+
+        JAX's own code changes nothing that it reaches, so its worker can wait for the outcome. For other code, the last
+        run's outcome has to serve.
+        """
+        assert self.keyed
+        if not self.traced:
+            self._postponed = start
+        elif not self._skipper.last_run.is_noted(f"uncompiled {self.keyed.key}"):
+            self.certification = start()
 
     def __enter__(self) -> None:
         self._journal = (
@@ -271,7 +287,7 @@ class _Miss(jits.Watcher):
         self._supplied, self._seconds = (program, artifact, loaded), asked - self._started
 
     def saw(self, unloaded: Any, constants: list[Any]) -> None:
-        if self._supplied and self._supplied[2] is unloaded.xla_executable and (self.certification or self.expected):
+        if self._supplied and self._supplied[2] is unloaded.xla_executable and self.keyed:
             program, artifact, _ = self._supplied
             convention = CallingConvention.of(unloaded, program.options, [], None, constants)
             self._here = CompiledHere(artifact, program.module_digest, convention)
@@ -280,6 +296,13 @@ class _Miss(jits.Watcher):
         here, keyed, label = self._here, self.keyed, self._request.label
         if self._is_costly():
             self._skipper.last_run.note(self.name)
+        if keyed and self.traced:
+            self._skipper.last_run.note(f"uncompiled {keyed.key}", holds=bool(error or not here))
+        elif self._postponed and here and not error:
+            try:
+                self.certification = self._postponed()
+            except Exception as failure:  # The call has its result, and must not lose it.
+                self.reason = getattr(failure, "reason", self.reason)
         report = functools.partial(self._skipper.listener.traced, label, self._seconds)
         if self.certification and here and keyed and not error:
             written = writes.outline(self._journal.writes(), keyed.objects) if self._journal else frozenset()
