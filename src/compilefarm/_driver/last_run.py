@@ -1,5 +1,6 @@
 """What the last run of this script did, as hints: which executables it loaded, and what it noted of some functions."""
 
+import bisect
 import contextlib
 import json
 import sys
@@ -9,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from .._digest import digest
+from .._executors import resources
 from .._executors.threads import Threads
 from .._files import working_folder
 from .._jax import devices, executable
@@ -19,12 +21,13 @@ from .._storage.store import Store
 from . import history
 
 # How far loading runs ahead of use. What is loaded and then not used is held for no longer than that.
-_MOST_AHEAD, _MOST_BYTES_AHEAD = 48, 32 << 20
+_MOST_AHEAD, _MOST_LARGE_AHEAD, _MOST_BYTES_AHEAD = 48, 4, 32 << 20
 _OVERHEAD = 128 << 10  # Bytes that even the smallest executable takes once it is loaded.
 _MOST_REMEMBERED, _SMALL = 20_000, 1 << 16
-# Each turn at the GIL delays the running program. So there is one thread, and the program's own reads the files
-# and unpacks the small ones.
-_loader = Threads("compilefarm-load-ahead", most=1)
+# Each turn at the GIL delays the running program. So the small ones share a thread, and the program's own reads the
+# files and unpacks those. The large ones are what it would wait for, so they do not queue behind them.
+_small_loader = Threads("compilefarm-load-ahead", most=1)
+_large_loaders = Threads("compilefarm-load-ahead", most=max(resources.cores() - 1, 1))
 
 
 class _Load(NamedTuple):
@@ -46,6 +49,7 @@ class LastRun:
         self._stored = json.loads(entry.body()) if entry else {"loads": [], "options": [], "notes": []}
         self._loads = [_Load(*load) for load in self._stored["loads"]]
         self._places = {load.key: place for place, load in enumerate(self._loads)}
+        self._large = [place for place, load in enumerate(self._loads) if load.size >= _SMALL]
         self._ahead: dict[int, Future[Any]] = {}
         self._has_begun = False
         self._used: dict[str, _Load] = {}
@@ -84,7 +88,8 @@ class LastRun:
 
     def _advance(self, place: int) -> None:
         """Programs need not come in the last run's order, so what lies elsewhere is dropped only to make room."""
-        self._has_begun, wanted = True, range(place, min(place + _MOST_AHEAD, len(self._loads)))
+        self._has_begun, large = True, self._large[bisect.bisect_left(self._large, place) :][:_MOST_LARGE_AHEAD]
+        wanted = dict.fromkeys([*large, *range(place, min(place + _MOST_AHEAD, len(self._loads)))])
         for other in [other for other in wanted if other not in self._ahead and self._loads[other].key in self._places]:
             while sum(self._loads[held].size + _OVERHEAD for held in self._ahead) > _MOST_BYTES_AHEAD:
                 if (oldest := next(iter(self._ahead))) in wanted:
@@ -100,8 +105,8 @@ class LastRun:
         addresses, options = self._stored["options"][load.options]
         used = tuple(devices.at(*address) for address in addresses)
         data = programs.unpack(entry) if load.size < _SMALL and not entry.header["custom_calls"] else None
-        packed = bytes.fromhex(options)
-        return _loader.submit(lambda: executable.load(data or programs.unpack(entry), used, packed, []))
+        packed, threads = bytes.fromhex(options), _small_loader if load.size < _SMALL else _large_loaders
+        return threads.submit(lambda: executable.load(data or programs.unpack(entry), used, packed, []))
 
     def save(self) -> None:
         options = [(addresses, packed.hex()) for addresses, packed in self._options]
