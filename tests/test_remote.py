@@ -198,12 +198,12 @@ def test_a_bad_setting_is_named_and_no_secret_is(tmp_path, monkeypatch, variable
 
 
 def test_a_page_that_holds_a_variables_digest_stays_here(tmp_path, monkeypatch):
-    from compilefarm._keys.sketches import Sketcher
+    from compilefarm._keys.installed import View
 
     store = Store(str(tmp_path))
     monkeypatch.setenv("TOKEN", "a long secret")
     for name, kept in ("0" * 32, "a long secret"), ("1" * 32, "anything else"):
-        store.write("state", name, Entry.of({}, Sketcher().of(kept, "", 1).encode()))
+        store.write("state", name, Entry.of({}, View().sketcher.of(kept, "", 1).encode()))
         assert remote.may_leave(Entry({"dependencies": {}, "pages": [name]}, b""), store) == (kept == "anything else")
 
 

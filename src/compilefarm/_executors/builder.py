@@ -124,7 +124,7 @@ class Builder:
         self._unpickled = UnpickleContext()
         self._stubs: set[str] = set()
         self._sent_pages: set[str] = set()
-        self._jobs_taken = 0
+        self._jobs_taken = self._last_finished = 0
         self._objects: list[Any] = []
         self._platform = startup.platform
         target()  # Now, while the environment is the one that the backend started in.
@@ -240,7 +240,8 @@ class Builder:
             memoised, writes = memos.held(self._objects), journal.take_back()
             self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
             self._require_replayable(writes)
-            pages = recorder.after_job()
+            pages = recorder.after_job(before.fingerprint.is_jaxs_own and self._last_finished == self._jobs_taken - 1)
+            self._last_finished = self._jobs_taken
         if writes:  # A cache, of JAX's or the user's, could hide them from the function's next job.
             self._parcel = None
         asides = {f"aside:{topic}": before.fingerprint.asides.get(topic, "") for topic in sorted(recorder.asked)}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .._digest import digest
 from . import libraries, packages, recipes, sketches, sources
+from .outlines import Outliner
 from .sketches import Sketch, Sketcher
 
 Holder = tuple[str, str]  # A module, and the path of a class in it or "".
@@ -60,11 +61,13 @@ def _members_of_class(holder: Holder, members: Any) -> list[str]:
 
 
 class View:
-    """This process's sketches, each made when it is first wanted."""
+    """This process's sketches, each made when it is first wanted. It shares another's outlines if they still hold."""
 
-    def __init__(self) -> None:
-        self.sketcher = Sketcher()
-        self._made: dict[Holder, dict[str, Sketch]] = {}
+    def __init__(self, other: "View | None" = None) -> None:
+        other = other if other and other.sketcher.outliner.is_current() else None
+        self.sketcher: Sketcher = Sketcher(other.sketcher.outliner if other else Outliner())
+        self._outlined: dict[Holder, dict[str, Sketch]] = other._outlined if other else {}
+        self._sketched: dict[Holder, dict[str, Sketch]] = {}
         self._copies: dict[Holder, dict[str, Any]] = {}
         self.variables: dict[int, tuple[Holder, str]] = {}  # Those that hold a dict, a list or a set, by its id.
 
@@ -74,11 +77,12 @@ class View:
             return None
         package, sketcher = holder[0].partition(".")[0], self.sketcher
         is_core, ignored = libraries.is_core(package), libraries.bookkeeping(package)
-        if holder not in self._made:
-            self._made[holder] = {}
+        holders = self._outlined if is_core else self._sketched
+        if holder not in holders:
+            holders[holder] = {}
             if holder[1] or not is_core:
                 (sketcher.outliner.watched.append if is_core else sketcher.watch)(recipes.real_dict(members))
-        made = self._made[holder]
+        made = holders[holder]
         if new := [name for name in names if name not in made]:
             wanted = _members_of_class(holder, members) if holder[1] else new
             wanted = [name for name in wanted if name not in ignored and name in members]
@@ -128,10 +132,13 @@ class Difference(NamedTuple):
 class Comparer:
     """Compares pages with one view, each page once."""
 
-    def __init__(self) -> None:
-        self.view, self.checked = View(), 0.0
-        self._lock = threading.Lock()
-        self._pages: dict[str, tuple[Page, list[Difference]]] = {}
+    def __init__(self, other: "Comparer | None" = None) -> None:
+        self._lock: threading.Lock = other._lock if other else threading.Lock()
+        with self._lock:
+            self.view: View = View(other.view if other else None)
+        self.checked = 0.0
+        self._decoded: dict[str, Page] = other._decoded if other else {}
+        self._pages: dict[str, list[Difference]] = {}
         self._absent: list[str] = []
         self._outcomes: dict[tuple[str, ...], tuple[list[Difference], set[str]]] = {}
 
@@ -163,16 +170,20 @@ class Comparer:
             differences: list[Difference] = []
             for name in pages:
                 if name not in self._pages:
-                    if (data := read(name)) is None:
-                        raise LookupError(name)
-                    page = Page.decode(data)
-                    self._pages[name] = page, self._compare(page)
-                page, new = self._pages[name]
+                    self._pages[name] = self._compare(self._page(name, read))
+                page, new = self._decoded[name], self._pages[name]
                 # A later page replaces what an earlier one says of a name.
                 differences = [d for d in differences if d.name not in page.sketches.get(d.holder, ())] + new
-            modules = {module for name in pages for module in self._pages[name][0].modules} if differences else set()
+            modules = {module for name in pages for module in self._decoded[name].modules} if differences else set()
             self._outcomes[pages] = differences, modules
         return self._outcomes[pages]
+
+    def _page(self, name: str, read: Callable[[str], bytes | None]) -> Page:
+        if name not in self._decoded:
+            if (data := read(name)) is None:
+                raise LookupError(name)
+            self._decoded[name] = Page.decode(data)
+        return self._decoded[name]
 
     def _compare(self, page: Page) -> list[Difference]:
         differences = []
@@ -229,6 +240,7 @@ def comparer(for_jaxs_own: bool = False) -> Comparer:
     ):
         return last
     if last is None or not last.is_current():
-        last = _last[for_jaxs_own] = Comparer()
+        newest = max(list(_last.values()), key=lambda each: each.checked, default=None)
+        last = _last[for_jaxs_own] = Comparer(newest)
     last.checked = time.monotonic()
     return last

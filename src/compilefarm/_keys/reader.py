@@ -135,9 +135,13 @@ class StateReader:
         for value in held:
             self.note_value(value)
 
-    def after_job(self) -> list[str]:
-        """The pages that cover all that has been read. Raises `Fallback` if the trace changed what it read."""
-        for holder, name, now in self._changes(with_outlines=True):
+    def after_job(self, only_jax_ran: bool) -> list[str]:
+        """The pages that cover all that has been read. Raises `Fallback` if the trace changed what it read.
+
+        JAX does not patch itself. So if nothing else has run since the last call, only an import can have done so.
+        """
+        new_modules = sys.modules.keys() - self._imported
+        for holder, name, now in self._changes(with_outlines=bool(new_modules) or not only_jax_ran):
             before = self._recorded[holder][name]
             try:
                 now = sketches.grown(before, now)
@@ -158,8 +162,8 @@ class StateReader:
                 )
         while self._postponed:
             self._record(*self._postponed.popitem())
-        imported = [name for name in list(sys.modules) if name not in self._imported and packages.is_installed(name)]
-        self._imported.update(sys.modules)
+        imported = sorted(filter(packages.is_installed, new_modules))
+        self._imported |= new_modules
         if self._unpaged or imported:
             data = Page(dict(self._unpaged), imported).encode()
             self.pages[digest(data)], self._unpaged = data, defaultdict(dict)
@@ -168,7 +172,7 @@ class StateReader:
     def _changes(self, with_outlines: bool) -> list[tuple[Holder, str, Sketch]]:
         if self._view.sketcher.is_current(with_outlines):
             return []
-        last, self._view, changes = self._view, View(), []
+        last, self._view, changes = self._view, View(self._view), []
         for holder, recorded in self._recorded.items():
             self._look_ahead(holder)
             before, now = last.of(holder, ()) or {}, self._view.of(holder, recorded) or {}

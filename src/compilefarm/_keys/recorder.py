@@ -195,9 +195,9 @@ class Recorder:
             if self._native.were_made and any(map(_has_native_code, self._packages)):
                 self._give_up("read a file through native code")
 
-    def after_job(self) -> list[str]:
+    def after_job(self, only_jax_ran: bool) -> list[str]:
         try:
-            return self.state.after_job()
+            return self.state.after_job(only_jax_ran)
         except Fallback:
             self.is_spoilt = True
             raise

@@ -46,10 +46,10 @@ _PLACE = re.compile(r"^.*(?:-packages|/lib/python3\.\d+t?)(?=/|$)", re.DOTALL)
 class Sketcher:
     """Sketches each object once. It keeps what it has looked into, and so can tell cheaply whether that has changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, outliner: Outliner) -> None:
         self._made: dict[tuple[int, int, str], Sketch] = {}
         self._kept: list[Any] = []
-        self.outliner = Outliner()
+        self.outliner = outliner
         self._watched: list[Any] = []
         self._contents: list[Any] = []
         # What the garbage collector cannot see into, or what differs by thread: how to read it, and what was read.
