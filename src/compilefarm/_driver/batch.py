@@ -63,7 +63,7 @@ class Batch:
         course: Callable[["Batch", Job, Plan], Course] = pipeline.course,
     ) -> None:
         self.jobs, self.pool, self.purpose, self._course = jobs, pool, purpose, course
-        self.checker = Checker()
+        self._checker: Checker | None = Checker()
         self.random_states = random_states() if purpose.background else None
         self.absent: frozenset[str] = frozenset()
         self.went_to_workers = self.may_change_objects = self._has_worked_ahead = False
@@ -75,6 +75,11 @@ class Batch:
         self._driver = Driver(jobs, purpose.background)
         self._stores: dict[CacheOption, Store] = {}
         self._warnings: collections.deque[Callable[[], None]] = collections.deque()
+
+    @property
+    def checker(self) -> Checker:
+        checker = self._checker = self._checker or Checker()
+        return checker
 
     def store(self, request: Request) -> Store:
         cache = request.policy.cache
@@ -217,7 +222,7 @@ class Batch:
     def _note_change(self) -> None:
         self._changes, self._observer = self._changes + 1, None
         if not self.purpose.background:
-            self.checker = Checker()
+            self._checker = None
 
     def has_overtaken(self, plan: Plan, found: Found | None) -> bool:
         """Whether the jobs before this one have changed what it reads, since it was keyed."""

@@ -11,8 +11,11 @@ import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._digest import digest_bytes
 from .._jax import objects
+from .._jax.signature import Leaf, Signature
 from . import fields, libraries, makers, packages, recipes, tables
 from .bindings import ABSENT, Binding, Bindings
 from .bytecode import Chain, bare_digest, chains_of, code_digest, pries
@@ -21,6 +24,7 @@ from .graph import DOCS, ORDER, Graph, Node, Prying
 
 # A class can be registered with these, and `isinstance` then says so.
 _ABSTRACT = (numbers.Integral, numbers.Real, numbers.Number, collections.abc.Mapping, collections.abc.Sequence)
+_USUAL_DTYPES = frozenset(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")
 
 
 class Narrowed(NamedTuple):
@@ -40,6 +44,12 @@ class _Identity(NamedTuple):
 class _Named(NamedTuple):
     label: str
     value: Any
+
+
+def _spell_leaf(leaf: Leaf) -> Any:
+    """Most need no node."""
+    is_usual = leaf.sharding is None and leaf.layout is None and type(leaf.dtype) in _USUAL_DTYPES
+    return (leaf.dtype.str, leaf.weak_type, leaf.shape) if is_usual else leaf
 
 
 class KeyGraph(Graph):
@@ -72,6 +82,9 @@ class KeyGraph(Graph):
         elif kind is _Named:
             node.name, node.label, node.tracked = "field", value.label, False
             node.add(value.value)
+        elif kind is Signature:
+            node.tracked = False
+            node.add("signature", value.tree, value.statics, *map(_spell_leaf, value.leaves))
         elif table := tables.packed(value):
             node.tracked, self.tables[id(value)] = kind is not tuple, table
             node.add("table", digest_bytes(table))

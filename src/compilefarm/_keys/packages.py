@@ -23,7 +23,7 @@ _PYTHON = "python"  # The identity of the standard library. Python's version is 
 _MAIN = ("__main__", "__mp_main__")
 
 # Installed things stay installed, and stay alive anyway, so a yes is remembered.
-_installed_modules: dict[str, Any] = {}
+_installed_modules: dict[str, tuple[Any, list[str]]] = {}  # Each with its places.
 _installed_names: dict[int, tuple[Any, Name]] = {}
 _holders: dict[tuple[int, bool], Name] = {}
 
@@ -90,7 +90,7 @@ def root(module: str) -> str:
 
 def _is_known(name: str) -> bool:
     imported = sys.modules.get(name)
-    return imported is not None and _installed_modules.get(name) is imported
+    return imported is not None and _installed_modules.get(name, (None,))[0] is imported
 
 
 def is_installed(module: str) -> bool:
@@ -102,7 +102,7 @@ def is_installed(module: str) -> bool:
     if not places or any(_owners(name, place) is None for place in places):
         return False
     if (found := _file_and_folders(name)) and len(places) == 1 and (found[0] or not found[1]):
-        _installed_modules[name] = sys.modules.get(name)
+        _installed_modules[name] = sys.modules.get(name), places
     return True
 
 
@@ -121,7 +121,8 @@ def is_installed_file(path: str) -> str | None:
 
 
 def _owners_of(name: str) -> tuple[str, ...]:
-    return next(filter(None, (_owners(name, place) for place in _places(name)[:1])), ())
+    places = _installed_modules[name][1] if _is_known(name) else _places(name)
+    return next(filter(None, (_owners(name, place) for place in places[:1])), ())
 
 
 def identity(name: str) -> str:

@@ -266,7 +266,9 @@ class _Unpickler(pickle.Unpickler):
     known: Sequence[Any]
 
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(*PRESENT_NAMES.get((module, name), (module, name)))
+        module, name = PRESENT_NAMES.get((module, name), (module, name))
+        found = vars(held).get(name) if type(held := sys.modules.get(module)) is types.ModuleType else None
+        return super().find_class(module, name) if found is None else found  # Going through `import` is slow.
 
     def persistent_load(self, reference: Any) -> Any:
         if isinstance(reference, int):

@@ -5,6 +5,7 @@ import json
 import mmap
 import struct
 import sys
+import threading
 from typing import Any, NamedTuple
 
 import zstandard
@@ -21,16 +22,26 @@ class Damaged(ValueError):
     pass
 
 
+class _Codecs(threading.local):
+    """Making one takes longer than using it on a small entry."""
+
+    def __init__(self) -> None:
+        self.compress, self.decompress = zstandard.ZstdCompressor(1).compress, zstandard.ZstdDecompressor().decompress
+
+
+_codecs = _Codecs()
+
+
 class Entry(NamedTuple):
     header: dict[str, Any]
     packed: bytes
 
     @staticmethod
     def of(header: dict[str, Any], body: bytes = b"") -> "Entry":
-        return Entry(header, zstandard.compress(body, 1))
+        return Entry(header, _codecs.compress(body))
 
     def body(self) -> bytes:
-        return zstandard.decompress(self.packed)
+        return _codecs.decompress(self.packed)
 
     def set_aside(self) -> "Entry":
         """The same, with a large body in a nameless file, for an entry that is kept and seldom read."""

@@ -18,6 +18,7 @@ CacheOption = str | os.PathLike[str] | Literal[False] | None
 
 WRITES_PER_TRIM = 64
 _DEFAULT_CAP = "10GB"
+_ONE_READ = 1 << 16  # Bytes. Reading to the end takes four system calls, and each gives up the GIL.
 _T = TypeVar("_T")
 
 
@@ -97,7 +98,7 @@ class Store:
                 status = os.fstat(file.fileno())
                 if not stat.S_ISREG(status.st_mode) or not self._is_trusted(status):
                     return None
-                entry = Entry.decode(file.read())
+                entry = Entry.decode(file.read(status.st_size if status.st_size < _ONE_READ else -1))
         except (OSError, Damaged):
             return None
         return entry if (entry.header.get("kind"), entry.header.get("key")) == (kind, key) else None
