@@ -150,6 +150,26 @@ def test_a_package_that_is_installed_and_then_edited_while_the_process_runs(box)
     """).run()
 
 
+def test_a_patch_that_a_failed_job_leaves_in_its_worker_is_seen_by_jaxs_own_next_job(box):
+    box.script("""
+        import os
+        from jax._src.lax import lax as inner
+        caller = os.getpid()
+
+        def patches(a):
+            if os.getpid() != caller:
+                inner.sin_p = inner.cos_p if len(a) == 1 else inner.sin_p
+                raise ValueError("only in a worker")
+            return a
+
+        with cf.Farm(workers=1) as farm:
+            for array in x, x[:1]:  # The first failure imports what the second needs.
+                went(farm.compile_all(jax.lax.sin, (array,)), "worker")
+                assert "only in a worker" in farm.compile_all(patches, (array,)).reports[0].reason
+            assert np.array_equal(farm.compile_all(jax.lax.sin, (x[:2],))(x[:2]), jax.lax.sin(x[:2]))
+    """).run()
+
+
 def test_the_init_that_a_protocols_subclass_copies_does_not_count(box):
     box.script("""
         import pathlib
