@@ -1,4 +1,4 @@
-"""The user's files and folders."""
+"""The user's files and folders, and our own."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import IO
 
+OUR_FOLDER = os.path.join(os.path.dirname(__file__), "")  # The files of our own frames start with it.
 _getcwd = os.getcwd  # A worker wraps it while it traces.
 
 

@@ -1,10 +1,11 @@
-"""This process: whether it is a worker, or a fork in which any use of JAX may deadlock, and its garbage collector."""
+"""This process: whether it is a worker, or a fork in which any use of JAX may deadlock; its collector and variables."""
 
 import contextlib
 import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 is_worker = False
 is_ending = False  # It is waiting for its last threads, which should wait for nothing themselves.
@@ -34,6 +35,12 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def raw_environment() -> dict[Any, Any]:
+    """The variables as the system has them, live. Decoding them all would take longer than a hit."""
+    variables: dict[Any, Any] = getattr(os.environ, "_data", os.environ)  # type: ignore[arg-type]
+    return variables
 
 
 def when_forked(listener: Callable[[], None]) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _process
 from .._diagnosis.tally import Count, Tally
-from .._steps.values import Artifact, check_choice
+from .._steps.values import RETRACE_MODES, Artifact, check_choice
 from .._storage.entry import Entry
 from .._storage.store import WRITES_PER_TRIM, CacheOption, Store, resolve_folder
 from .import_hook import after_import
@@ -139,7 +139,7 @@ def enable(cache: CacheOption = None, *, retrace: "Retrace" = "always") -> None:
     `cache` is as in `compile_all`. With `retrace="auto"`, a later run skips their traces too, and "verify" checks that
     it could. A later call can give another folder, False to stop, or "auto" or "verify".
     """
-    check_choice("retrace", retrace, ("auto", "always", "verify"))
+    check_choice("retrace", retrace, RETRACE_MODES)
     store, retrace = hook.store, hook.retrace if retrace == "always" else retrace
     if cache is not None or store is None or store.folder is None:
         folder = resolve_folder(cache)

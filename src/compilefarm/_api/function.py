@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import sys
 import threading
 import types
@@ -20,6 +19,7 @@ from .._errors import CompileError
 from .._executors import resources
 from .._executors.pool import WorkerPool, shared
 from .._executors.scheduler import Urgency
+from .._files import OUR_FOLDER
 from .._jax import calling, capabilities, objects
 from .._jax.context import CallContext, Context, call_context, is_outermost, why_only_jit
 from .._jax.signature import Signature
@@ -329,8 +329,8 @@ def settled_context(policy: Policy) -> Context:
 
 def _callers_level() -> int:
     """The `stacklevel` of the first frame outside this package."""
-    package, level, frame = os.path.dirname(os.path.dirname(__file__)) + os.sep, 1, sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(OUR_FOLDER):
         level, frame = level + 1, frame.f_back
     return level
 

@@ -17,6 +17,7 @@ import numpy as np
 from .._digest import digest
 from .._jax import objects
 from .._keys import packages, recipes
+from .._keys.bytecode import nested
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,9 +100,7 @@ def _likeness(value: Any, above: dict[int, int]) -> Any:
     """Unlike a fingerprint, this leaves out installed code, which may be newer where the bundle is loaded."""
     if value is None or isinstance(value, bool | str | bytes):
         return value
-    if isinstance(
-        value, int | float | complex
-    ):  # Optax's schedules turn their integers into floats as they are traced.
+    if isinstance(value, int | float | complex):  # Optax's schedules make their integers floats as they are traced.
         return value + 0.0 if isinstance(value, int) and abs(value) < 2**53 else value
     if id(value) in above:
         return above[id(value)]
@@ -121,7 +120,8 @@ def _parts(value: Any, like: Callable[[Any], Any]) -> Any:
     if isinstance(value, types.FunctionType):
         held = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
         if not packages.installed_home(value.__globals__):
-            held += [value.__code__, [value.__globals__.get(name) for name in _names(value.__code__)]]
+            names = [name for body in nested(value.__code__) for name in body.co_names]
+            held += [value.__code__, list(map(value.__globals__.get, names))]
         return value.__code__.co_qualname, like([held, value.__defaults__, value.__kwdefaults__])
     if type(value) in (tuple, list):
         return list(map(like, value))
@@ -133,8 +133,3 @@ def _parts(value: Any, like: Callable[[Any], Any]) -> Any:
         return like([type(value), *(getattr(value, field.name, None) for field in dataclasses.fields(value))])
     recipe = recipes.recipe(value)
     return like([*recipe[:3], *(list(items or ()) for items in recipe[3:5])])
-
-
-def _names(code: types.CodeType) -> list[str]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return [*code.co_names, *(name for constant in inner for name in _names(constant))]

@@ -1,7 +1,6 @@
 """Checks a worker's evidence against the caller's process, and repeats there what its trace did."""
 
 import contextlib
-import os
 import re
 import sys
 import warnings
@@ -9,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import summary
+from .._files import OUR_FOLDER
 from .._keys.dependencies import Checker
 from .._keys.fingerprint import Fingerprint
 from .._reasons import Code, Fallback
 from .._steps.values import Evidence
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _shown: dict[str, Any] = {}  # By file, what Python keeps in order to show a warning only once.
 
 
@@ -74,7 +73,7 @@ def would_be_heard(evidence: Evidence, objects: list[Any]) -> bool:
     def is_heard(category: Any, message: str, file: str, line: int) -> bool:
         kind = objects[category] if isinstance(category, int) else _category(*category)
         # A warning that is charged to a frame outside the trace names the worker's, and so might be any module's.
-        module = None if file.startswith(_OURS) else _module_of(file)
+        module = None if file.startswith(OUR_FOLDER) else _module_of(file)
         for action, pattern, base, modules, number in warnings.filters:
             if issubclass(kind, base) and (not pattern or re.match(pattern, message)):
                 is_sure = (not modules or (module and re.match(modules, module))) and number in (0, line)

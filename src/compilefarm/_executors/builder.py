@@ -30,6 +30,7 @@ from .._keys.recorder import Recorder, Spoke
 from .._keys.snapshot import Observer, Snapshot
 from .._keys.target import target
 from .._keys.writes import Journal, Write, outline
+from .._process import raw_environment
 from .._reasons import Code, Fallback, Reason
 from .._shipping import pickler
 from .._shipping.unpickling import UnpickleContext
@@ -71,8 +72,8 @@ def _page(data: bytes) -> Entry:
 
 def _ambient_state() -> dict[Reason, Any]:
     """What tracing can change without going through any object that the walk reached, by the reason if it does."""
-    variables = getattr(os.environ, "_data", os.environ)  # A copy of this takes no decoding.
-    process = {"the environment": dict(variables), "the working folder": observe("cwd:"), "sys.argv": list(sys.argv)}
+    variables = dict(raw_environment())
+    process = {"the environment": variables, "the working folder": observe("cwd:"), "sys.argv": list(sys.argv)}
     states = {Reason(Code.RANDOM_STATE, name): state for name, state in dependencies.random_states().items()}
     return states | {Reason(Code.SIDE_EFFECTS, f"{name} changed"): state for name, state in process.items()}
 

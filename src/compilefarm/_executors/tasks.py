@@ -18,6 +18,7 @@ from .._jax.context import Context
 from .._keys import packages, wrappers
 from .._keys.snapshot import Observer, Snapshot
 from .._keys.target import target
+from .._process import raw_environment
 from .._reasons import Code, Fallback
 from .._shipping import pickler
 from .._steps.values import Keyed, Request
@@ -33,9 +34,8 @@ def _log_levels() -> dict[str, tuple[int, bool]]:
 
 def _circumstances(context: Context) -> tuple[Any, ...]:
     """All that a `CallerState` is made from, in a form that is quick to get."""
-    variables = dict(getattr(os.environ, "_data", os.environ))
     return (
-        variables,
+        dict(raw_environment()),
         working_folder(),
         sys.path[:],
         sys.argv[:],

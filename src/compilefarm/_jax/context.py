@@ -24,10 +24,6 @@ SERVING = ("signature", "context", "load")  # The capabilities that it takes to 
 HOUSEKEEPING_MODULES = ("jax._src.xla_bridge", "jax._src.traceback_util", "jax._src.source_info_util")
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # An option that is in none of these three lists is in the key, so one that a new JAX adds can only cause a miss.
 # JAX's own cache stays off in workers: an executable that came from it does not serialize again.
 _OWN_CACHE = frozenset(
@@ -105,8 +101,8 @@ _INERT = frozenset(
         "jax_transfer_guard_host_to_device",
     ]
 )
-_WATCHING = _names(
-    "jax_log_compiles jax_explain_cache_misses jax_dump_ir_to jax_log_checkpoint_residuals jax_no_tracing"
+_WATCHING = frozenset(
+    ["jax_dump_ir_to", "jax_explain_cache_misses", "jax_log_checkpoint_residuals", "jax_log_compiles", "jax_no_tracing"]
 )
 # JAX's own trace context leaves these out.
 _ALSO_AT_CALL_TIME = ("jax_default_prng_impl", "jax_optimization_level", "jax_memory_fitting_level")

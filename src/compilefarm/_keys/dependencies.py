@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from .._digest import Hasher, digest
+from .._process import raw_environment
 from . import installed, memos, packages
 from .fingerprint import Fingerprint
 
@@ -142,7 +143,7 @@ class Checker:
     def __init__(self, for_jaxs_own: bool = False) -> None:
         self._for_jaxs_own = for_jaxs_own
         self._observe = functools.cache(observe)
-        self._environment, self._argv, self._folder = _variables(), list(sys.argv), observe("cwd:")
+        self._environment, self._argv, self._folder = dict(raw_environment()), list(sys.argv), observe("cwd:")
 
     @functools.cached_property
     def _comparer(self) -> installed.Comparer:
@@ -180,15 +181,9 @@ class Checker:
         """Whether what a dependency is relative to has changed since the jobs were requested."""
         if kind == "variable":
             key = os.environ.encodekey(name)
-            return self._environment.get(key) != _variables(copy=False).get(key)
+            return self._environment.get(key) != raw_environment().get(key)
         if kind == "environment":
-            return self._environment != _variables()
+            return self._environment != raw_environment()
         if kind == "argv":
             return self._argv != sys.argv
         return self._folder != observe("cwd:")
-
-
-def _variables(copy: bool = True) -> dict[Any, Any]:
-    """As the system has them, since decoding them all would take longer than a hit."""
-    variables: Any = getattr(os.environ, "_data", os.environ)
-    return dict(variables) if copy else variables

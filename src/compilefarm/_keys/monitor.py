@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from .._files import OUR_FOLDER
+
 _TOOL = 4  # One of the two that `sys.monitoring` has not set aside for debuggers, coverage and profilers.
 _stat = os.stat  # Before anything wraps it.
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Monitor:
@@ -31,7 +32,7 @@ class Monitor:
         def _started(self, code: CodeType, offset: int) -> Any:
             if self._is_watching and not self.pauses:
                 self._on_start(code, sys._getframe(1).f_globals)
-            elif not code.co_filename.startswith(_OURS):
+            elif not code.co_filename.startswith(OUR_FOLDER):
                 return None
             return sys.monitoring.DISABLE
 

@@ -11,7 +11,7 @@ from itertools import repeat
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .._files import import_path, working_folder
+from .._files import OUR_FOLDER, import_path, working_folder
 from .._format import PRESENT_NAMES, STORED_NAMES
 from .._format import Name as Name
 from .._reasons import Fallback
@@ -261,9 +261,8 @@ def users_modules() -> frozenset[str]:
 
 def is_users_file(path: str) -> bool:
     """For messages. Keys go by the module, which also knows packages that are installed in unusual places."""
-    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
     in_site = any(f"{os.sep}{folder}{os.sep}" in path for folder in _SITE_FOLDERS)
     is_launcher = path.endswith(os.path.join(os.sep, "bin", "compilefarm"))
     return bool(path) and not (
-        in_site or is_launcher or path.startswith(("<frozen ", "<string>", _STANDARD_LIBRARY, ours))
+        in_site or is_launcher or path.startswith(("<frozen ", "<string>", _STANDARD_LIBRARY, OUR_FOLDER))
     )

@@ -30,11 +30,11 @@ import xxhash
 from .._digest import digest_of_text
 from .._jax import objects
 from . import libraries, packages, recipes
+from .bindings import ABSENT
 from .outlines import OPEN, STRICT, Outliner
 
 Sketch = Any
 
-ABSENT: Any = object()
 DEPTH = 4
 _MOST_ITEMS = 2000
 _NUMBERS = frozenset([type(None), bool, int, float, complex, type(...)])

@@ -6,6 +6,7 @@ import os
 import types
 from typing import Any, NamedTuple
 
+from .._process import raw_environment
 from . import memos, packages, recipes
 from .bindings import ABSENT, Binding
 
@@ -24,7 +25,7 @@ class Write(NamedTuple):
 def _parts(target: Any) -> dict[str, Any]:
     """A shallow copy of each part of an object that can be written to."""
     if target is None:
-        return {"items": dict(getattr(os.environ, "_data", os.environ))}  # A copy of this takes no decoding.
+        return {"items": dict(raw_environment())}
     kind = type(target)
     if kind is Binding:
         return {} if target.owner is None else {"variable": _only(target.name, target.owner.get(target.name, ABSENT))}

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .._keys.snapshot import Snapshot
 
 Route = Literal["cached", "retraced", "worker", "local"]
+RETRACE_MODES = "auto", "always", "verify"
 
 
 def check_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
@@ -39,7 +40,7 @@ class Policy:
     workers: int | None = None
 
     def __post_init__(self) -> None:
-        check_choice("retrace", self.retrace, ("auto", "always", "verify"))
+        check_choice("retrace", self.retrace, RETRACE_MODES)
         if self.salt is not None and not isinstance(self.salt, str):
             raise TypeError(f"salt: {self.salt!r} is not a string. Give str(value), or None.")
         if self.timeout is not None:
@@ -52,7 +53,7 @@ class Policy:
         """With `COMPILEFARM_RETRACE`, which overrides every function in a process."""
         if not (retrace := os.environ.get("COMPILEFARM_RETRACE", "").strip()):
             return self
-        check_choice("COMPILEFARM_RETRACE", retrace, ("auto", "always", "verify"))
+        check_choice("COMPILEFARM_RETRACE", retrace, RETRACE_MODES)
         return self if retrace == "auto" else dataclasses.replace(self, retrace=retrace)
 
     def covering(self, inner: "Policy") -> "Policy":
