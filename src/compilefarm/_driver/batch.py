@@ -23,7 +23,6 @@ from .._steps.look_up import look_up
 from .._steps.trace import trace_afresh
 from .._steps.values import Found, Policy, Request, Stopwatch
 from .._storage import functions
-from .._storage.entry import Entry
 from .._storage.store import WRITES_PER_TRIM, CacheOption, Store, resolve_folder
 from . import history, pipeline
 from .driver import Course, Driver, Elsewhere, Here
@@ -67,8 +66,7 @@ class Batch:
         self.random_states = random_states() if purpose.background else None
         self.absent: frozenset[str] = frozenset()
         self.went_to_workers = self.may_change_objects = self._has_worked_ahead = False
-        self.pages: dict[str, Entry] = {}  # Those that workers have sent.
-        self._stored_pages: set[tuple[Store, str]] = set()
+        self.pages = functions.Pages()
         self._changes, self._written = 0, list[Any]()
         self._epochs = Epochs(is_shared=len(jobs) > 1)
         self._observer: Observer | None = None
@@ -195,14 +193,7 @@ class Batch:
         return self.pool.submit(Dispatch(self, plan, progress, lambda stage: self._driver.note_stage(job, stage)))
 
     def page_reader(self, request: Request) -> Callable[[str], bytes | None]:
-        stored = functions.page_reader(self.store(request))
-        return lambda name: self.pages[name].body() if name in self.pages else stored(name)
-
-    def store_pages(self, names: Iterable[str], store: Store) -> None:
-        for name in names:
-            if (store, name) not in self._stored_pages and name in self.pages:
-                self._stored_pages.add((store, name))
-                store.write(functions.PAGES, name, self.pages[name])
+        return self.pages.reader(self.store(request))
 
     # The caller's objects. These run on the caller's thread, in the order of the jobs.
 

@@ -95,7 +95,7 @@ class Certification:
                 dependencies = outcome.evidence.dependencies
             case Lowered(certificate):
                 if certificate.written <= written and (found := certified(certificate, here)):
-                    self._certifier.store_pages(certificate.evidence.pages, self._store)
+                    self._certifier.pages.put(certificate.evidence.pages, self._store)
                     publish(self._key, self._name, found, self._store)
                     return None
                 reason, dependencies = Reason(Code.TRACES_DIFFER), certificate.evidence.dependencies
@@ -120,8 +120,7 @@ class Certifier:
         self._builder: TaskBuilder | None = None
         self._reached: frozenset[str] = frozenset()
         self._pending: set[Certification] = set()
-        self._stored: set[tuple[Store, str]] = set()
-        self.pages: dict[str, Entry] = {}
+        self.pages = functions.Pages()
         self.readings = {own: _Readings() for own in self._pools}
         self.withdrawn: set[str] = set()
         self.publishing = threading.Lock()
@@ -157,12 +156,6 @@ class Certifier:
         before = self._reached
         self._reached = packages.with_requirements({"jax", *keyed.snapshot.fingerprint.modules})
         return bool(before - self._reached - sys.stdlib_module_names - {"compilefarm"})
-
-    def store_pages(self, names: Sequence[str], store: Store) -> None:
-        for name in names:
-            if (store, name) not in self._stored:
-                self._stored.add((store, name))
-                store.write(functions.PAGES, name, self.pages[name])
 
     def finish(self) -> None:
         """Wait for the keys that are still being certified. Ctrl-C skips this, and so does an exit that it caused."""

@@ -183,7 +183,7 @@ class Dispatch:
             progress = self._with(peak_memory=built.peak_memory, reason=reason)
             publish_refusal(key, label, reason, evidence.dependencies, self._store)
         else:
-            self._batch.store_pages(evidence.pages, self._store)
+            self._batch.pages.put(evidence.pages, self._store)
             publish(key, label, found, self._store)
         if self._parts:
             seconds = artifact.program.header["seconds"] + evidence.seconds

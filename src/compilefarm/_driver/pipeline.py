@@ -6,7 +6,6 @@ from collections.abc import Generator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._errors import is_out_of_memory, summary
 from .._executors.pool import PoolClosed
 from .._executors.threads import compilers, loaders
 from .._jax.executable import Executable
@@ -171,14 +170,8 @@ def _load(
         effects.require_same_modules(found.evidence, keyed.snapshot.fingerprint, batch.checker)
     if checks:
         effects.require_alike(found.evidence, keyed.snapshot.fingerprint, batch.checker, batch.page_reader(request))
-    try:
-        with plan.watch.phase("load"):
-            loaded = load(found.artifact, request.signature, keyed.objects, makes_classes)
-    except NeedsAClass:
-        raise
-    except Exception as error:
-        code = Code.OUT_OF_MEMORY if is_out_of_memory(error) else Code.DOES_NOT_LOAD
-        raise Fallback(code, summary(error)) from error
+    with plan.watch.phase("load"):
+        loaded = load(found.artifact, request.signature, keyed.objects, makes_classes)
     if lowering and (checks or not plan.order):
         _verify(request, lowering, found, loaded)
     return loaded
@@ -286,7 +279,7 @@ def _certify(batch: "Batch", plan: Plan, answer: Progress, here: CompiledHere) -
         needs = getattr(fallback, "dependencies", certificate.evidence.dependencies)
         publish_refusal(keyed.key, plan.request.label, fallback.reason, needs, store)
         return fallback.reason
-    batch.store_pages(found.evidence.pages, store)
+    batch.pages.put(found.evidence.pages, store)
     publish(keyed.key, plan.request.label, found, store)
     seconds = here.artifact.program.header["seconds"] + found.evidence.seconds
     history.remember(store, plan.request, history.Build(plan.order.parts, seconds, 0))

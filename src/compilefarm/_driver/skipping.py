@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import _process
 from .._digest import digest
-from .._errors import is_out_of_memory, summary
 from .._jax import calling, capabilities, context, jits
 from .._jax.compiling import Program
 from .._jax.context import Context
@@ -175,12 +174,7 @@ class Skipper:
             wanted = found.artifact.program_key, found.artifact.program, convention.devices, convention.options
             return None if convention.fields["host_callbacks"] else self.last_run.take(*wanted)
 
-        try:
-            loaded = load(found.artifact, request.signature, keyed.objects, True, preloaded=preloaded)
-        except Exception as error:
-            raise Fallback(
-                Code.OUT_OF_MEMORY if is_out_of_memory(error) else Code.DOES_NOT_LOAD, summary(error)
-            ) from error
+        loaded = load(found.artifact, request.signature, keyed.objects, True, preloaded=preloaded)
         writes.replay(loaded.writes)
         return loaded.executable
 

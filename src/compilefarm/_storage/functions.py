@@ -1,6 +1,6 @@
 """Calling conventions by function key. A key has a few slots, one for each set of dependencies seen with it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from .entry import Entry
 from .store import Store
@@ -27,6 +27,23 @@ def page_reader(store: Store) -> Callable[[str], bytes | None]:
         return entry and entry.body()
 
     return read
+
+
+class Pages(dict[str, Entry]):
+    """Those that workers have sent, by name."""
+
+    def __init__(self) -> None:
+        self._stored: set[tuple[Store, str]] = set()
+
+    def reader(self, store: Store) -> Callable[[str], bytes | None]:
+        stored = page_reader(store)
+        return lambda name: self[name].body() if name in self else stored(name)
+
+    def put(self, names: Iterable[str], store: Store) -> None:
+        for name in names:
+            if (store, name) not in self._stored and name in self:
+                self._stored.add((store, name))
+                store.write(PAGES, name, self[name])
 
 
 def add(store: Store, key: str, entry: Entry, is_first: bool = False) -> None:
