@@ -167,6 +167,20 @@ def test_a_call_that_compiles_nothing_starts_no_worker_in_a_later_run(box):
     assert "children: 1" in first.stderr and "children: 0" in second.stderr
 
 
+def test_a_costly_key_is_left_out_only_while_the_trace_is_quicker(box):
+    program(box, """
+        import time
+        TABLE = [[[k]] for k in range(50_000)]
+        def step(a):
+            time.sleep(float(os.environ["PAUSE"]))
+            return a * len(TABLE)
+        print(jax.jit(step)(x))
+    """)  # fmt: skip
+    box.run(python=AUTO, PAUSE="0")
+    assert "its key takes longer than its trace" in box.run(python=AUTO, PAUSE="8").stderr
+    assert "its key takes longer than its trace" not in box.run(python=AUTO, PAUSE="0.2").stderr
+
+
 def test_verify_names_the_function_that_differs(box):
     program(box, """
         def unseen(a): return a * (os.getpriority(os.PRIO_PROCESS, int(os.environ["WATCHED"])) == 19)

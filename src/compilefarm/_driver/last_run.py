@@ -55,6 +55,14 @@ class LastRun:
         self._used: dict[str, _Load] = {}
         self._options: dict[tuple[Any, bytes], int] = {}
         self._earlier_notes, self._notes = frozenset(self._stored["notes"]), set[str]()
+        self._earlier_costs, self._key_costs = self._stored.get("key costs", {}), dict[str, float]()
+
+    def key_cost(self, name: str) -> float:
+        """The seconds that this call's key took in the last run, if its trace took fewer."""
+        return float(self._earlier_costs.get(name, 0))
+
+    def note_key_cost(self, name: str, seconds: float) -> None:
+        self._key_costs[name] = seconds
 
     def is_noted(self, name: str) -> bool:
         if name in self._earlier_notes:
@@ -110,6 +118,7 @@ class LastRun:
 
     def save(self) -> None:
         options = [(addresses, packed.hex()) for addresses, packed in self._options]
-        body = json.dumps({"loads": list(self._used.values()), "options": options, "notes": sorted(self._notes)})
-        if (self._used or self._notes) and json.loads(body) != self._stored:
+        notes = {"notes": sorted(self._notes), "key costs": self._key_costs}
+        body = json.dumps({"loads": list(self._used.values()), "options": options} | notes)
+        if (self._used or any(notes.values())) and json.loads(body) != self._stored:
             self._store.write(history.KIND, self._name, Entry.of({"name": "a run's loads"}, body.encode()))

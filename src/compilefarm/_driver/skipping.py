@@ -125,7 +125,7 @@ class Skipper:
         request = Request(history.qualified_name(jitted), jitted, signature, now, self._policy.in_force())
         miss, observer = _Miss(self, request), Observer(now)
         try:
-            if self.last_run.is_noted(miss.name):
+            if self.last_run.key_cost(miss.name):
                 raise Fallback(Code.COSTLY_KEY)
             miss.keyed = keyed = key(request, observer)
             self.last_run.begin()
@@ -288,8 +288,8 @@ class _Miss(jits.Watcher):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         here, keyed, label = self._here, self.keyed, self._request.label
-        if self._is_costly():
-            self._skipper.last_run.note(self.name)
+        if (cost := self._key_cost()) > max(self._seconds, _CHEAP_KEY):
+            self._skipper.last_run.note_key_cost(self.name, cost)
         if keyed and self.traced:
             self._skipper.last_run.note(f"uncompiled {keyed.key}", holds=bool(error or not here))
         elif self._postponed and here and not error:
@@ -319,12 +319,11 @@ class _Miss(jits.Watcher):
                     "something that the key cannot see. Run this program with --retrace always."
                 )
 
-    def _is_costly(self) -> bool:
+    def _key_cost(self) -> float:
         """The first key of a process pays for much that later ones do not, so a slow one is timed again."""
-        limit = max(self._seconds, _CHEAP_KEY)
-        if not self._seconds or self.key_seconds < limit:
-            return False
+        if not self._seconds or self.key_seconds < max(self._seconds, _CHEAP_KEY):
+            return self._skipper.last_run.key_cost(self.name)
         started = time.perf_counter()
         with contextlib.suppress(Fallback):
             key(self._request, Observer(self._request.context))
-        return time.perf_counter() - started > limit
+        return time.perf_counter() - started
