@@ -41,7 +41,14 @@ CASES = {
     "sharded constant": "nothing(), lambda a, c=put(np.ones((4, 4, 999), 'f'), rows(shuffled)): a + c.sum(2), (m,)",
     "callback on a mesh": "nothing(), lambda a: jax.pure_callback(np.negative, m, a), (put(m, rows(shuffled)),)",
     "counts the devices": "nothing(), lambda a: a * jax.device_count(), (m,)",
-    "layout": "nothing(), f, (put(m, Format(Layout((1, 0)), jax.sharding.make_single_device_sharding(devices[0]))),)",
+    "host memory": "nothing(), lambda a: -a, (put(m, pinned),)",
+    "host memory on a mesh": "nothing(), lambda a: -a, (put(m, rows(line).with_memory_kind('pinned_host')),)",
+    "host memory that its type does not name": "nothing(), f, (jax.jit(f, out_shardings=pinned)(m),)",
+    "a host type in the device's memory": "nothing(), lambda a: -a, (jax.jit(abs, out_shardings=first)(put(m, pinned)),)",
+    "constant in host memory": "nothing(), lambda a, c=put(m, pinned): (a, -c), (m,)",
+    "constant whose type does not name it": "nothing(), lambda a, c=jax.jit(abs, out_shardings=pinned)(m): (a, -c), (m,)",
+    "64 bits while they are off": "nothing(), lambda a: (a, a.dtype.itemsize), (wide,)",
+    "layout": "nothing(), f, (put(m, Format(Layout((1, 0)), first)),)",
 }
 RUNNER = """
     import json, traceback, warnings
@@ -53,6 +60,9 @@ RUNNER = """
     line, shuffled = Mesh(np.array(devices), "i"), Mesh(np.array(devices)[[2, 0, 3, 1]], "i")
     square, explicit = Mesh(np.array(devices[::-1]).reshape(2, 2), ("i", "j")), jax.make_mesh((4,), ("i",))
     rows = lambda mesh: NamedSharding(mesh, P("i"))
+    first, pinned = (jax.sharding.make_single_device_sharding(devices[0], memory_kind=kind) for kind in ("device", "pinned_host"))
+    with jax.enable_x64(True):
+        wide = jnp.ones(3)
     def f(a): return a * 2 - a.sum(0)
     def made_on(device):
         with jax.default_device(device):
@@ -88,6 +98,25 @@ def test_placement_is_jits_cold_and_warm(runs, name):
     cold, warm = (run[name] for run in runs)
     assert cold in (["worker"], ["retraced"], ["cached"]), cold
     assert warm == ["cached"], warm
+
+
+def test_an_argument_in_host_memory_is_served_by_a_bundle_a_pickle_and_a_skipped_trace(box):
+    box.script("""
+        import pickle
+        given, negated = jax.device_put(x, jax.memory.Space.Host), lambda a: -a
+        expected = jax.jit(negated)(given)
+        if sys.argv[1] == "first":
+            function = cf.compile_all(negated, (given,))
+            cf.save({"f": function}, "bundle")
+            open("pickled", "wb").write(pickle.dumps(function))
+        for function in cf.load("bundle")["f"], pickle.load(open("pickled", "rb")):
+            identical(function(given), expected)
+            assert len(function.reports) == 1
+        cf.enable(retrace="auto")
+        identical(jax.jit(lambda a: -a)(given), expected)
+    """)
+    for run in "first", "second":
+        box.run(run)
 
 
 def test_one_function_on_several_devices_compiles_once(box):

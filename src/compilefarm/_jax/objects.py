@@ -90,9 +90,7 @@ def recipe(value: Any) -> Recipe | None:
     if is_keys(value):
         return make_keys, (value._base_array, value._impl)
     if isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype):
-        if value.committed and not capabilities.why_not("signature") and Leaf.of(value).layout is not None:
-            return make_array, (np.ascontiguousarray(value), value.weak_type, value.format)  # type: ignore[attr-defined]
-        return make_array, (np.asarray(value), value.weak_type, value.sharding if value.committed else None)
+        return make_array, _parts_of_array(value)
     if kind.__name__ == "TypedNdArray":  # Its own pickle loses its type.
         return kind, (np.asarray(value), value.aval)
     if kind is jax.tree_util.PyTreeDef:
@@ -111,6 +109,18 @@ def recipe(value: Any) -> Recipe | None:
     if value is jax.config or is_option(value):
         return make_option, (getattr(value, "name", None),)
     return None
+
+
+def _parts_of_array(array: Any) -> tuple[Any, ...]:
+    if not array.committed:
+        return np.asarray(array), array.weak_type, None
+    parts = np.asarray(array), array.weak_type, array.sharding
+    if not capabilities.why_not("signature") and Leaf.of(array).layout is not None:
+        parts = np.ascontiguousarray(array), array.weak_type, array.format
+    # Its type and its sharding need not agree on that.
+    space = jax.typeof(array).memory_space
+    is_on_host = space is jax.memory.Space.Host or array.sharding.memory_kind == "pinned_host"
+    return (*parts, space.name) if is_on_host else parts
 
 
 def _jaxlib() -> Any:
@@ -151,9 +161,12 @@ def set_attributes(value: Any, attributes: dict[str, Any]) -> None:
     vars(value).update(attributes)
 
 
-def make_array(data: Any, weak_type: bool, sharding: Any) -> Any:
+def make_array(data: Any, weak_type: bool, sharding: Any, space: str | None = None) -> Any:
     with jax.enable_x64(True), jax.set_mesh(None):
         array = jax.device_put(data, sharding)
+        if space:
+            aval = array.aval.update(weak_type=weak_type, memory_space=jax.memory.Space[space])
+            return type(array)(aval, array.sharding, array._arrays, committed=True)
         return weakened(array) if weak_type else array
 
 

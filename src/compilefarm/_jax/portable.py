@@ -56,13 +56,17 @@ def leaf_to_json(leaf: Leaf) -> dict[str, Any]:
         raise ValueError(f"{leaf.layout} has no portable form")
     is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     dtype = f"key {leaf.dtype._impl.name}" if is_key else leaf.dtype.name
-    return {"dtype": dtype, "shape": leaf.shape, "weak": leaf.weak_type, "sharding": sharding_to_json(leaf.sharding)}
+    found = {"dtype": dtype, "shape": leaf.shape, "weak": leaf.weak_type, "sharding": sharding_to_json(leaf.sharding)}
+    return found if leaf.aval is None else found | {"space": leaf.aval.memory_space.name}
 
 
 def leaf_from_json(found: dict[str, Any]) -> Leaf:
     kind, _, name = found["dtype"].rpartition(" ")
     dtype = jax.random.key_dtype(name) if kind else jnp.dtype(name)
-    return Leaf(tuple(found["shape"]), dtype, found["weak"], sharding_from_json(found["sharding"]))
+    leaf = Leaf(tuple(found["shape"]), dtype, found["weak"], sharding_from_json(found["sharding"]))
+    if "space" not in found:
+        return leaf
+    return leaf._replace(aval=leaf.implied_type().update(dtype=dtype, memory_space=jax.memory.Space[found["space"]]))
 
 
 def outputs(convention: CallingConvention) -> list[Leaf]:

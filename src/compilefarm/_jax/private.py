@@ -16,6 +16,7 @@ NAMES = {
     "signature": {
         "tracing_registry": "jax._src.tree_util:tracing_registry",
         "is_default_layout": "jax._src.interpreters.pxla:is_default_layout(curr_layout sharding aval)",
+        "types_of_values": "jax._src.core:pytype_aval_mappings",
         "trace_state_clean": "jax._src.core:trace_state_clean()",
     },
     # The parts of the caller's context that jax.config does not list, and a way to set them for one thread.

@@ -1,5 +1,6 @@
 """What `jax.jit` takes from a call's arguments: structure, types and placement, and never the data."""
 
+import copyreg
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,12 @@ from .._reasons import Code, Fallback
 from . import private
 
 
+class _Typed(jax.ShapeDtypeStruct):
+    """One whose type is given, and not worked out."""
+
+    aval: Any
+
+
 class Leaf(NamedTuple):
     """One array of a signature. Only a committed array has a concrete sharding."""
 
@@ -20,6 +27,8 @@ class Leaf(NamedTuple):
     weak_type: bool
     sharding: Any = None
     layout: Any = None
+    # Its type, if the rest implies another: an array may be in the host's memory, or have 64 bits while those are off.
+    aval: Any = None
 
     @staticmethod
     def of(value: Any, traced: bool = False) -> "Leaf":
@@ -30,18 +39,33 @@ class Leaf(NamedTuple):
             return Leaf(aval.shape, aval.dtype, aval.weak_type)
         sharding = getattr(value, "sharding", None) if getattr(value, "_committed", True) else None
         if sharding is None:
-            return Leaf(aval.shape, aval.dtype, aval.weak_type, None if aval.sharding.mesh.empty else aval.sharding)
-        layout = getattr(getattr(value, "format", None), "layout", None)
-        is_default = private.is_default_layout(layout, sharding, aval)
-        return Leaf(aval.shape, aval.dtype, aval.weak_type, sharding, None if is_default else layout)
+            sharding, layout = None if aval.sharding.mesh.empty else aval.sharding, None
+        else:
+            layout = getattr(getattr(value, "format", None), "layout", None)
+            layout = None if private.is_default_layout(layout, sharding, aval) else layout
+        leaf = Leaf(aval.shape, aval.dtype, aval.weak_type, sharding, layout)
+        return leaf if leaf.implied_type() == aval else leaf._replace(aval=aval)
+
+    def implied_type(self) -> Any:
+        return jax.api_util.shaped_abstractify(self)
 
     def abstract(self) -> Any:
         placement = self.sharding if self.layout is None else Format(self.layout, self.sharding)
-        return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=placement, weak_type=self.weak_type)
+        if self.aval is None:
+            return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=placement, weak_type=self.weak_type)
+        private.types_of_values[_Typed] = lambda typed: typed.aval
+        typed = _Typed(self.shape, self.dtype, sharding=placement)  # type: ignore[no-untyped-call]
+        typed.aval = self.aval
+        return typed
+
+    def __reduce__(self) -> Any:
+        """Stored keys are of five fields."""
+        return copyreg.__newobj__, (Leaf, *(self[:5] if self.aval is None else self))  # type: ignore[attr-defined]
 
     def __str__(self) -> str:
         text = f"{'weak ' if self.weak_type else ''}{self.dtype}[{', '.join(map(str, self.shape))}]"
-        return text + _placement(self.sharding) + (f" with {self.layout}" if self.layout else "")
+        text += _placement(self.sharding) + (f" with {self.layout}" if self.layout else "")
+        return text if self.aval is None else f"{text}, typed for {self.aval.memory_space.name.lower()} memory"
 
 
 def _placement(sharding: Any) -> str:

@@ -160,7 +160,7 @@ class Graph:
             self._attributes(node, vars(value).items())
         elif kind is Binding:
             self._binding(node, value)
-        elif kind is Leaf and value.sharding is None and isinstance(value.dtype, np.dtype):
+        elif kind is Leaf and value.sharding is value.aval is None and isinstance(value.dtype, np.dtype):
             node.tracked = False
             node.add("leaf", value.dtype, value.weak_type, *value.shape)
         elif kind in _SETS or kind is _Unordered:

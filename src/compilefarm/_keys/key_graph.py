@@ -48,7 +48,7 @@ class _Named(NamedTuple):
 
 def _spell_leaf(leaf: Leaf) -> Any:
     """Most need no node."""
-    is_usual = leaf.sharding is None and leaf.layout is None and type(leaf.dtype) in _USUAL_DTYPES
+    is_usual = leaf.sharding is leaf.layout is leaf.aval is None and type(leaf.dtype) in _USUAL_DTYPES
     return (leaf.dtype.str, leaf.weak_type, leaf.shape) if is_usual else leaf
 
 
