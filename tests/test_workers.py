@@ -15,7 +15,7 @@ from checks import farmed, identical, no_jax_compiles, routes, sign, signers, we
 from sandbox import FOUR_CPUS, PRELUDE, finished, is_running, until
 
 import compilefarm as cf
-from compilefarm._executors import host
+from compilefarm._executors import host, launch
 
 SMOKE = """
     class Model:
@@ -257,6 +257,19 @@ def test_a_fork_server_that_is_slow_to_be_seen_dead_is_replaced(tmp_path, monkey
         server.wait()
         monkeypatch.setattr(server, "poll", lambda: None)
         went(farm.compile_all(signing(1), (x,)), "worker")
+
+
+def test_a_fork_server_that_cannot_start_is_not_tried_for_every_job(tmp_path, monkeypatch):
+    log = tmp_path / "starts"
+    with cf.Farm(workers=1, cache=False) as farm:
+        with monkeypatch.context() as patch:
+            patch.setattr(launch, "_BOOTSTRAP", f"open({str(log)!r}, 'a').write('.')")
+            farm._pool._host.stop()
+            function = farm.compile_all(abs, [(np.ones(size, np.float32),) for size in range(20)])
+        assert {report.code for report in function.reports} == {"worker_failed"}
+        assert len(log.read_text()) < 20
+        identical(function(-x), jax.jit(abs)(-x))
+        went(farm.compile_all(abs, (x,)), "worker")
 
 
 def test_workers_are_fresh_interpreters_once_the_fork_server_has_a_backend(box):

@@ -67,6 +67,8 @@ class Host:
         self._lock = threading.RLock()
         self._fork_server: spare.Server | None = None
         self.may_be_stuck = False  # A request for a worker was given up before the fork server answered it.
+        # The last worker that could not start: what it was for, and why. The request's other jobs need not try.
+        self.failure: tuple[Any, Refused] | None = None
 
     def start(self) -> None:
         """Start the fork server, unless it runs. This returns at once, and the server takes a second to import JAX."""
@@ -269,6 +271,15 @@ class HostSlot:
         """An `Outcome`, or `Wants` if the task is from another machine."""
         if self._worker and (fresh or self._worker.startup != task.startup):
             self.vacate()
+        demand, failure = (task.caller.token, task.startup, task.parcel.modules), self._host.failure
+        if not self._worker and failure and failure[0] == demand:
+            return failure[1]
+        outcome = self._run(task, on_stage)
+        if not self._worker and isinstance(outcome, Refused) and outcome.unfit:
+            self._host.failure = demand, outcome
+        return outcome
+
+    def _run(self, task: Task, on_stage: Callable[[str], None]) -> Any:
         for last_try in False, False, True:
             try:
                 with self._lock:
