@@ -1,4 +1,7 @@
 import collections
+import dis
+import inspect
+import itertools
 import sys
 import types
 
@@ -8,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from compilefarm._keys import bytecode
 from compilefarm._keys.fingerprint import fingerprint
 from compilefarm._keys.graph import Graph
 from compilefarm._shipping import pickler
@@ -73,3 +77,17 @@ def test_something_that_only_claims_to_be_a_module_spoils_no_key(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "native.lib", Library())
     assert fingerprint(Graph(), {"a sentinel": object()}).digest
+
+
+def test_the_globals_found_in_a_body_are_those_that_dis_shows():
+    long = compile("\n".join(f"local.a{i}; g{i}.b{i}.c; g{i}(h)" for i in range(300)), "long", "exec")
+    functions = [value for module in (jax.numpy, jax.lax, dis) for value in vars(module).values()]
+    codes = [inspect.unwrap(value).__code__ for value in functions if type(value) is types.FunctionType]
+    for code in [body for code in [long, *codes] for body in bytecode.nested(code)]:
+        steps, expected = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"], set()
+        for at, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                attributes = itertools.takewhile(lambda s: s.opname in ("LOAD_ATTR", "LOAD_METHOD"), steps[at + 1 :])
+                expected.add((step.argval, *(each.argval for each in attributes)))
+        found = {(use.root, *use.attributes) for use in bytecode.reach_of_body(code)}
+        assert expected <= {path[:length] for path in found for length in range(len(path) + 1)}, code

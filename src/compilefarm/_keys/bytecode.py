@@ -3,6 +3,7 @@
 import dis
 import functools
 import itertools
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -76,9 +77,9 @@ def by_identity(analyse: Any) -> Any:
 _numbered_step = functools.cache(_Step)
 
 
-def _decode(code: CodeType) -> list[_Step]:
-    """Many times quicker than `dis`, which would be most of the cost of a key."""
-    steps, extension, units = [], 0, code.co_code
+def _decode(code: CodeType, units: bytes | None = None) -> list[_Step]:
+    """All of it, or these instructions. Many times quicker than `dis`, which would be most of the cost of a key."""
+    steps, extension, units = [], 0, code.co_code if units is None else units
     for opcode, low in zip(units[::2], units[1::2], strict=True):
         if not opcode:  # An inline cache.
             continue
@@ -106,11 +107,28 @@ def _decode(code: CodeType) -> list[_Step]:
 _decoded = by_identity(_decode)
 
 
+def _one_of(*ops: str) -> bytes:
+    return b"[%s]" % re.escape(bytes(dis.opmap[op] for op in ops if dis.opmap.get(op, 256) < 256))
+
+
+# Among opcodes: from a global, through its attributes, to the first instruction that is neither.
+_FROM_A_GLOBAL = re.compile(
+    b"%s%s*." % (_one_of("EXTENDED_ARG", *_GLOBAL), _one_of("EXTENDED_ARG", "CACHE", *_GLOBAL, *_ATTRIBUTE, *_IDLE)),
+    re.DOTALL,
+)
+
+
 def reach_of_body(code: CodeType) -> list[Use]:
-    """The globals and imports that a code object names, without looking into the code nested in it."""
-    steps = [step for step in _decode(code) if step.op not in _IDLE]
-    uses = [Use(name, _chain(steps, at + 1)[0]) for at, (op, name) in enumerate(steps) if op in _GLOBAL]
-    return uses + [use for use, _ in _imports(steps)]
+    """The globals and imports that a code object names, without looking into the code nested in it.
+
+    A worker asks this of all the code that it runs, so only the instructions that can matter are decoded.
+    """
+    units = code.co_code
+    if dis.opmap["IMPORT_NAME"] not in (opcodes := units[::2]):
+        units = b"".join([units[2 * run.start() : 2 * run.end()] for run in _FROM_A_GLOBAL.finditer(opcodes)])
+    steps = [step for step in _decode(code, units) if step.op not in _IDLE]
+    named = {(name, _chain(steps, at + 1)[0]): None for at, (op, name) in enumerate(steps) if op in _GLOBAL}
+    return [*itertools.starmap(Use, named), *(use for use, _ in _imports(steps))]
 
 
 def _steps(code: CodeType, every: bool = False) -> list[_Step]:

@@ -333,9 +333,11 @@ class Recorder:
     def _read_path(self, kind: str, path: Any, dir_fd: int | None = None, **_: Any) -> None:
         if self._busy or (self._monitor.pauses and _is_listing_distributions()):
             return
+        with self._unwatched():
+            if not _reader(sys._getframe(1)):  # JAX looks at thousands of paths for its tracebacks.
+                return
         if dir_fd is not None or isinstance(path, int):
-            if _reader(sys._getframe(1)):
-                self._give_up("read through a folder's descriptor")
+            self._give_up("read through a folder's descriptor")
         elif isinstance(path, str | bytes | os.PathLike):
             name = os.fsdecode(path)
             with self._unwatched():
