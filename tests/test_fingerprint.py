@@ -83,7 +83,7 @@ def test_the_globals_found_in_a_body_are_those_that_dis_shows():
     long = compile("\n".join(f"local.a{i}; g{i}.b{i}.c; g{i}(h)" for i in range(300)), "long", "exec")
     functions = [value for module in (jax.numpy, jax.lax, dis) for value in vars(module).values()]
     codes = [inspect.unwrap(value).__code__ for value in functions if type(value) is types.FunctionType]
-    for code in [body for code in [long, *codes] for body in bytecode.nested(code)]:
+    for code in itertools.chain(*map(bytecode.nested, [long, *codes])):
         steps, expected = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"], set()
         for at, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
