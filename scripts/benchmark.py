@@ -2,12 +2,27 @@
 
 import argparse
 
-from measures import call, cli, cluster, growth, notebook, plot, programs, ready, remote, scale, simulation, suites
+from measures import (
+    brief,
+    call,
+    cli,
+    cluster,
+    growth,
+    notebook,
+    plot,
+    programs,
+    ready,
+    remote,
+    scale,
+    simulation,
+    suites,
+)
 
 MEASURES = {
     "programs": programs.main,
     "cold": ready.cold,
     "warm": ready.warm,
+    "brief": brief.main,
     "routes": ready.routes,
     "edit": ready.edit,
     "notebook": notebook.main,

@@ -72,6 +72,11 @@ def jax_cache(jobs, folder):
     return jitted(jobs)
 
 
+def filling_jax_cache(jobs, folder):
+    jax_cache(jobs, folder)
+    return threaded_compile(jobs, folder)
+
+
 def bare_loading(jobs, folder):
     """The floor for a warm start: JAX's own serialized executables, loaded on threads with no key and no check."""
     from jax.experimental.serialize_executable import deserialize_and_load, serialize
@@ -136,6 +141,8 @@ def main(contender, workload, folder):
     results = jax.block_until_ready([functions[name](*args) for name, (_, args) in jobs.items()])
     seconds = time.perf_counter() - started
     routes = {report.route for function in functions.values() for report in getattr(function, "reports", ())}
+    if jax.default_backend() == "gpu":
+        NOTES["norms"] = [float(np.linalg.norm(np.ravel(leaf))) for leaf in jax.tree.leaves(results)]
     print(
         json.dumps(
             {"ready": seconds, "checksum": checksum(results), "routes": sorted(routes), "jobs": len(jobs)} | NOTES

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import resource
 import subprocess
@@ -58,13 +59,22 @@ def run(contender, workload, folder, watch_memory=False, **variables):
     return json.loads(output.splitlines()[-1]) | {"whole": seconds, "cpu": used, "memory": peak}
 
 
+def agree(one, other):
+    """Bit for bit. On a GPU two runs of jit itself may pick different kernels, so there the norms must be close."""
+    if "norms" in one:
+        return all(
+            math.isclose(*pair, rel_tol=0.01, abs_tol=1e-4) for pair in zip(one["norms"], other["norms"], strict=True)
+        )
+    return one["checksum"] == other["checksum"]
+
+
 def interleave(contenders, workload, repeats, routes, one_run):
     """Each contender's runs. In each round they must all have the first one's results."""
     runs = defaultdict(list)
     for repeat in range(repeats):
         for contender in contenders:
             runs[contender].append(result := one_run(contender, repeat))
-            if result["checksum"] != runs[contenders[0]][-1]["checksum"]:
+            if not agree(result, runs[contenders[0]][-1]):
                 sys.exit(f"{contender} and {contenders[0]} disagree on {workload}")
             if result["routes"] and not routes(set(result["routes"])):
                 sys.exit(f"{contender} took the routes {result['routes']} on {workload}")
@@ -123,7 +133,7 @@ def warm(options):
             # JAX's cache is empty on its first run, so that run is plain jit.
             filling = interleave(contenders, workload, 1, bool, one_run)
             runs = interleave(contenders, workload, options.repeats, {"cached"}.__eq__, one_run)
-        if runs["compilefarm"][0]["checksum"] != filling["jax_cache"][0]["checksum"]:
+        if not agree(runs["compilefarm"][0], filling["jax_cache"][0]):
             sys.exit(f"compilefarm and jit disagree on {workload}")
         theirs, ours, bare = [*medians(runs, "ready").values(), None][:3]
         cells = [f"{seconds:.2f} s" if seconds else "" for seconds in (theirs, ours, bare)]
