@@ -47,6 +47,7 @@ CASES = {
     "a host type in the device's memory": "nothing(), lambda a: -a, (jax.jit(abs, out_shardings=first)(put(m, pinned)),)",
     "constant in host memory": "nothing(), lambda a, c=put(m, pinned): (a, -c), (m,)",
     "constant whose type does not name it": "nothing(), lambda a, c=jax.jit(abs, out_shardings=pinned)(m): (a, -c), (m,)",
+    "constant that left its mesh": "nothing(), lambda a, c=put(put(m, rows(explicit)), devices[1]): a * len(str(jax.typeof(c))), (m,)",
     "64 bits while they are off": "nothing(), lambda a: (a, a.dtype.itemsize), (wide,)",
     "layout": "nothing(), f, (put(m, Format(Layout((1, 0)), first)),)",
 }

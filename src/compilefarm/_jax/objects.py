@@ -114,13 +114,15 @@ def recipe(value: Any) -> Recipe | None:
 def _parts_of_array(array: Any) -> tuple[Any, ...]:
     if not array.committed:
         return np.asarray(array), array.weak_type, None
+    leaf = None if capabilities.why_not("signature") else Leaf.of(array)
     parts = np.asarray(array), array.weak_type, array.sharding
-    if not capabilities.why_not("signature") and Leaf.of(array).layout is not None:
+    if leaf and leaf.layout is not None:
         parts = np.ascontiguousarray(array), array.weak_type, array.format
-    # Its type and its sharding need not agree on that.
-    space = jax.typeof(array).memory_space
-    is_on_host = space is jax.memory.Space.Host or array.sharding.memory_kind == "pinned_host"
-    return (*parts, space.name) if is_on_host else parts
+    # Its type may name another memory or mesh than the one that it is in.
+    aval, implied = jax.typeof(array), leaf and leaf.implied_type()
+    is_as_put = not implied or (aval.memory_space, aval.sharding) == (implied.memory_space, implied.sharding)
+    is_pinned = array.sharding.memory_kind == "pinned_host"
+    return parts if is_as_put and not is_pinned else (*parts, aval.memory_space.name, aval.sharding)
 
 
 def _jaxlib() -> Any:
@@ -161,11 +163,11 @@ def set_attributes(value: Any, attributes: dict[str, Any]) -> None:
     vars(value).update(attributes)
 
 
-def make_array(data: Any, weak_type: bool, sharding: Any, space: str | None = None) -> Any:
+def make_array(data: Any, weak_type: bool, sharding: Any, space: str | None = None, in_type: Any = None) -> Any:
     with jax.enable_x64(True), jax.set_mesh(None):
         array = jax.device_put(data, sharding)
         if space:
-            aval = array.aval.update(weak_type=weak_type, memory_space=jax.memory.Space[space])
+            aval = array.aval.update(weak_type=weak_type, memory_space=jax.memory.Space[space], sharding=in_type)
             return type(array)(aval, array.sharding, array._arrays, committed=True)
         return weakened(array) if weak_type else array
 
