@@ -47,13 +47,12 @@ def test_cache_entries(monkeypatch):
         assert type(convention) is CallingConvention and convention.out_tree.num_leaves == 2
 
 
-@pytest.mark.parametrize("version", ["0.10.2", "0.12.1"])
-@pytest.mark.parametrize("folder", ["format-1", "format-2"])
+@pytest.mark.parametrize("path", sorted(FIXTURES.parent.glob("*/*.bundle")), ids=lambda p: f"{p.parent.name}-{p.stem}")
 @pytest.mark.slow
-def test_bundles_on_their_jax_and_later_ones(version, folder):
-    if tuple(map(int, version.split("."))) > jax.__version_info__:
+def test_bundles_on_their_jax_and_later_ones(path):
+    if tuple(map(int, path.stem.removeprefix("jax-").split("."))) > jax.__version_info__:
         pytest.skip("saved by a later JAX")
-    check(cf.load(FIXTURES.parent / folder / f"jax-{version}.bundle")["step"])
+    check(cf.load(path)["step"])
 
 
 def test_pickles():
@@ -71,6 +70,8 @@ def test_a_pickle_with_every_frozen_name_of_format_1():
     path = FIXTURES / f"names-python-{sys.version_info.major}.{sys.version_info.minor}.pickle"
     if not path.exists():
         pytest.skip("a pickle is for one version of Python")
+    if (0, 11) <= jax.__version_info__ < (0, 12, 1):
+        pytest.skip("saved by a later JAX")
     data = path.read_bytes()
     absent = {name for module, name in _format.PRESENT_NAMES if not (module.encode() in data and name.encode() in data)}
     assert absent == {"set_state", "fill_stand_in", "make_stand_in", "make_traceback", "RecordedTraceback", "Opaque"}

@@ -10,7 +10,7 @@ from .._reasons import Code, Reason
 from . import private
 
 # On any other version of jax or jaxlib, each capability must pass its probe first.
-TESTED = ("0.10.2", "0.12.1", "0.12.2")
+TESTED = ("0.10.2", "0.11.2", "0.12.1", "0.12.2")
 
 
 class Capability(NamedTuple):

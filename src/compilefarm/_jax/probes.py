@@ -54,6 +54,9 @@ def _signature() -> None:
     expected = [((4,), False, placed.sharding, None), ((4,), False, None, None), ((), True, None, None)]
     found = [(leaf.shape, leaf.weak_type, leaf.sharding, leaf.layout) for leaf in signature.leaves]
     _expect(found == expected and signature.arguments(arrays)[0][1] == 3, "a signature was misread")
+    on_host = jax.typeof(placed).update(memory_space=jax.memory.Space.Host)
+    traced = jax.jit(lambda a: None).trace(signature.leaves[0]._replace(aval=on_host).abstract())
+    _expect(traced.jaxpr.in_avals == [on_host], "an argument lost its type")
     states = [private.trace_state_clean()]
     jax.eval_shape(lambda a: states.append(private.trace_state_clean()), _X)
     _expect(states == [True, False], "a trace went unnoticed")
