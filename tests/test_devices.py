@@ -276,20 +276,17 @@ def test_on_real_gpus(box):
     if subprocess.run(probe, env=box.environment(JAX_PLATFORMS=""), capture_output=True).returncode:
         pytest.skip("needs a GPU")
     box.script("""
-        gpus, m, seen = jax.devices(), np.eye(64, dtype=np.float32) + 0.01, []
-        def f(a):
-            jax.debug.callback(seen.append, a[0, 0])
-            return jnp.linalg.inv(a) @ a + jax.random.normal(jax.random.key(0))
-        placements = [*gpus, jax.NamedSharding(jax.sharding.Mesh(np.array(gpus[::-1]), "i"), jax.P())]
-        arguments = [m, *(jax.device_put(m, placement) for placement in placements)]
-        function = cf.compile_all(f, [(argument,) for argument in arguments])
-        went(function, *sys.argv[1:])
-        for argument in arguments:
-            answer, expected = function(argument), jax.jit(f)(argument)
-            np.testing.assert_allclose(answer, expected, atol=1e-2)
-            assert answer.devices() == expected.devices()
+        from gpu_jobs import heard, jobs
+        jobs = jobs()
+        functions = cf.compile_all(jobs)
+        answers = {name: functions[name](*args) for name, (_, args) in jobs.items()}  # Before jit initialises anything.
+        for name, (function, args) in jobs.items():
+            went(functions[name], *sys.argv[1:])
+            for ours, theirs in zip(*map(jax.tree.leaves, (answers[name], jax.jit(function)(*args))), strict=True):
+                np.testing.assert_allclose(ours, theirs, atol=1e-2, err_msg=name)  # Autotuning may pick other kernels.
+                assert (jax.typeof(ours), ours.sharding) == (jax.typeof(theirs), theirs.sharding), name
         jax.effects_barrier()
-        assert len(seen) == 2 * len(arguments)
+        assert len(heard) == 2
     """)
     box.run("worker", "retraced", JAX_PLATFORMS="", XLA_PYTHON_CLIENT_PREALLOCATE="false")
     shutil.rmtree(box.cache)
