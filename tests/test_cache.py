@@ -15,8 +15,8 @@ from checks import identical, routes, sign, signers, went, x
 from sandbox import ROOT, finished
 
 import compilefarm as cf
+from compilefarm._fingerprint import graph, packages, snapshot, target
 from compilefarm._jax import compiling, executable
-from compilefarm._keys import graph, packages, snapshot, target
 from compilefarm._storage.entry import Entry
 from compilefarm._storage.store import Store
 

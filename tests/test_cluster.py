@@ -25,7 +25,7 @@ from sandbox import is_running, until
 import compilefarm as cf
 from compilefarm._executors import tasks
 from compilefarm._executors.cluster import membership
-from compilefarm._keys import dependencies
+from compilefarm._guards import dependencies
 
 pytestmark = pytest.mark.xdist_group("cluster")
 

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from compilefarm._keys import bytecode
-from compilefarm._keys.fingerprint import fingerprint
-from compilefarm._keys.graph import Graph
+from compilefarm._fingerprint import bytecode
+from compilefarm._fingerprint.graph import Graph
+from compilefarm._fingerprint.walk import fingerprint
 from compilefarm._shipping import pickler
 
 atoms = (

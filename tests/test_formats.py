@@ -14,11 +14,11 @@ from sandbox import ROOT
 
 import compilefarm as cf
 from compilefarm import _format
+from compilefarm._fingerprint import packages
+from compilefarm._fingerprint.frozen import PickleGraph
+from compilefarm._fingerprint.walk import fingerprint
 from compilefarm._jax.executable import CallingConvention
 from compilefarm._jax.signature import Static
-from compilefarm._keys import packages
-from compilefarm._keys.fingerprint import fingerprint
-from compilefarm._keys.graph import Graph
 from compilefarm._shipping import pickler
 from compilefarm._storage import eviction
 from compilefarm._storage.store import Store
@@ -31,20 +31,26 @@ def check(step):
     assert (result["y"].tolist(), result["rate"].item(), result["rate"].weak_type) == ([2, 5, 10], 1.5, True)
 
 
-def test_cache_entries(monkeypatch):
-    """Their executables are for one CPU, so this only reads them. The last test here makes some that must hit."""
+@pytest.fixture
+def entries(monkeypatch):
+    """Their executables are for one CPU, so they are only read. The last test here makes some that must hit."""
     monkeypatch.setenv("COMPILEFARM_TRUST_CACHE", "1")
     store = Store(str(FIXTURES / "cache"))
-    entries = [store.read(file.kind, os.path.basename(file.path)) for file in eviction.files(store.root)]
+    return [store.read(file.kind, os.path.basename(file.path)) for file in eviction.files(store.root)]
+
+
+def test_cache_entries(entries):
     assert {entry.header["kind"] for entry in entries} == {"programs", "functions", "history"}
     assert all(entry.header["name"] == "step" and entry.body() for entry in entries)
+
+
+@pytest.mark.skipif(jax.__version__ not in ("0.10.2", "0.12.1"), reason="the release stored none for this JAX")
+def test_a_stored_calling_convention(entries):
     programs = {entry.header["key"]: entry.header for entry in entries if entry.header["kind"] == "programs"}
-    (ours,) = [
-        e for e in entries if programs.get(e.header.get("program"), {}).get("target", {}).get("jax") == jax.__version__
-    ] or [None]
-    if ours:
-        convention = pickler.loads(ours.body())
-        assert type(convention) is CallingConvention and convention.out_tree.num_leaves == 2
+    functions = [entry for entry in entries if entry.header["kind"] == "functions"]
+    (ours,) = [entry for entry in functions if programs[entry.header["program"]]["target"]["jax"] == jax.__version__]
+    convention = pickler.loads(ours.body())
+    assert type(convention) is CallingConvention and convention.out_tree.num_leaves == 2
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.parent.glob("*/*.bundle")), ids=lambda p: f"{p.parent.name}-{p.stem}")
@@ -85,19 +91,25 @@ def test_every_frozen_name_is_there_and_is_stored_as_it_was():
         found = packages.lookup(*stored)
         assert packages.installed_name(found) == stored
         data = pickler.dumps(found)
-        assert pickler.loads(data) is found and all(part.encode() in data for part in stored)
+        assert pickler.loads(data) is found
+        assert found is packages.lookup or all(part.encode() in data for part in stored)
 
 
 def test_a_fingerprint_is_what_the_release_made_it():
     """Stored pickles hold fingerprints, and refer to objects by their places in the walk."""
     shared, call = [1.5, "text"], functools.partial(max, {1, 2})
     value = {"static": Static(0, int, 3), "twice": (shared, shared), "lock": threading.Lock(), "call": call}
-    assert fingerprint(Graph(), {"value": value}).digest == "2bfe8ae29b4f08903553e20cc8407d8a"
+    assert fingerprint(PickleGraph(), {"value": value}).digest == "2bfe8ae29b4f08903553e20cc8407d8a"
+
+
+FUNCTION_DIGESTS = {(3, 11): "6f86eb751fcd1ac535f70fc2d64845d1", (3, 12): "6588e2e9e17aece8213caabf6dc1f9c2"}
+
+
+@pytest.mark.skipif(sys.version_info[:2] not in FUNCTION_DIGESTS, reason="no digest was kept for this bytecode")
+def test_a_functions_fingerprint_is_what_the_release_made_it():
     space = {"__name__": "model"}
     exec("K = 2\nclass C:\n def k(self): return K\ndef f(a, c=C()): return a * c.k()", space)
-    by_python = {(3, 11): "6f86eb751fcd1ac535f70fc2d64845d1", (3, 12): "6588e2e9e17aece8213caabf6dc1f9c2"}
-    if expected := by_python.get(sys.version_info[:2]):
-        assert fingerprint(Graph(), {"f": space["f"]}).digest == expected
+    assert fingerprint(PickleGraph(), {"f": space["f"]}).digest == FUNCTION_DIGESTS[sys.version_info[:2]]
 
 
 @pytest.mark.skipif(jax.__version__ not in ("0.10.2", "0.12.1"), reason="the release does not run on this JAX")

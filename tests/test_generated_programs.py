@@ -7,8 +7,8 @@ import jax
 import pytest
 from checks import identical, went, x
 
-from compilefarm._keys.fingerprint import fingerprint
-from compilefarm._keys.graph import Graph
+from compilefarm._fingerprint.graph import Graph
+from compilefarm._fingerprint.walk import fingerprint
 
 # Each defines `f{n}(a)` in terms of an earlier function `{g}` and a number `{k}`.
 LINKS = [

@@ -6,7 +6,7 @@ from checks import went, x
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compilefarm._keys import tables
+from compilefarm._fingerprint import tables
 from compilefarm._storage.entry import Entry
 
 PLAIN = st.recursive(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from compilefarm._keys.bytecode import nested
-from compilefarm._keys.order import process_dependence
+from compilefarm._fingerprint.bytecode import nested
+from compilefarm._guards.order import process_dependence
 
 DEPENDS = [
     "for k in set(p): q.append(k)",

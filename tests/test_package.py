@@ -19,7 +19,9 @@ LAYERS = [
     "_steps",
     "_shipping",
     "_storage",
-    "_keys",
+    "_guards",
+    "_fingerprint",
+    "_libraries",
     "_jax",
 ]
 

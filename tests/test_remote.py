@@ -198,7 +198,7 @@ def test_a_bad_setting_is_named_and_no_secret_is(tmp_path, monkeypatch, variable
 
 
 def test_a_page_that_holds_a_variables_digest_stays_here(tmp_path, monkeypatch):
-    from compilefarm._keys.installed import View
+    from compilefarm._guards.installed import View
 
     store = Store(str(tmp_path))
     monkeypatch.setenv("TOKEN", "a long secret")

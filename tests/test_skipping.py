@@ -10,7 +10,7 @@ from sandbox import FOUR_CPUS, finished, is_running, until
 from test_plugin import PYTEST
 
 from compilefarm._driver import certifying
-from compilefarm._keys.installed import Page
+from compilefarm._guards.installed import Page
 from compilefarm._storage.entry import Entry
 
 AUTO = ("-m", "compilefarm", "run", "--retrace", "auto", "main.py")

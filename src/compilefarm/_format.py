@@ -6,15 +6,15 @@ PICKLE_VERSION = 1
 REMOTE_VERSION = 1
 # Raise one of these when a change could make an old key stand for something else. A new version of the function key
 # costs each job one trace. A new version of the program key costs it a compile.
-FUNCTION_KEY_VERSION = "2"
+FUNCTION_KEY_VERSION = "3"
 PROGRAM_KEY_VERSION = "1"
 REFUSAL_VERSION = 1  # Raise this when workers learn to take jobs that they used to refuse.
 
 Name = tuple[str, str]
 
 # Our functions and classes that pickles refer to and keys hash, by the names that they were first stored under.
-# Each keeps its parameters for ever. The standard `pickle` looks `restore` and `Opaque` up by itself, so they cannot
-# move, and `lookup` cannot, because it is how a moved name is written.
+# Each keeps its parameters for ever. The standard `pickle` looks `restore` up by itself, so it cannot move. `lookup` is
+# how a moved name is written, so it is itself written under its present name, which must be listed if it moves again.
 _FROZEN = {
     "_api.pickling": "restore",
     "_api.bundle": "Exported _Variant",
@@ -31,7 +31,12 @@ _FROZEN = {
     "_jax.signature": "Leaf Signature Static",
     "_jax.executable": "Wiring",
 }
-_MOVED_MODULES = {"_shipping.arrival": "_shipping.unpickling", "_api.bundle": "_api.exported"}
+_MOVED_MODULES = {
+    "_api.bundle": "_api.exported",
+    "_keys.makers": "_fingerprint.makers",
+    "_keys.packages": "_fingerprint.packages",
+    "_shipping.arrival": "_shipping.unpickling",
+}
 _RENAMED = {"Wiring": "CallingConvention"}
 
 PRESENT_NAMES: dict[Name, Name] = {

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,11 +15,11 @@ from .._driver.shipped import Shipped, load_all
 from .._errors import CompileError, summary
 from .._executors import resources
 from .._executors.pool import WorkerPool
+from .._fingerprint import wrappers
+from .._fingerprint.target import is_ours, target
 from .._jax import capabilities, context, objects, portable
 from .._jax.context import Context
 from .._jax.signature import parameter_defaults, parameter_names
-from .._keys import wrappers
-from .._keys.target import is_ours, target
 from .._reasons import Fallback
 from .._shipping import pickler
 from .._steps.trace import gives, trace_afresh
@@ -134,7 +133,7 @@ def _pack_trees(in_tree: Any, statics: list[Any], out_tree: Any, source: Any) ->
         ) from error
     if made := returned.keys() - callables.keys():
         raise ValueError(f"it returns a function that it made, {made.pop()}, which needs source. Pickle it.")
-    in_nodes, statics_again, _ = pickle.loads(data)
+    in_nodes, statics_again, _ = opaque.loads(data)
     if (portable.tree_from_nodes(in_nodes), statics_again) != (portable.tree_from_nodes(given[0]), given[1]):
         raise ValueError(
             f"its static data would equal nothing once loaded: {statics if statics_again != given[1] else in_tree}. "
@@ -170,7 +169,7 @@ def load(path: _Path) -> dict[str, Function[..., Any]]:
         try:
             variants = [_variant(entry, members) for entry in described["jobs"]]
             exported = Exported(name, described["parameters"], described["options"], variants)
-            original = _rebuilt(exported, pickle.loads(members[described["extras"]]) if "extras" in described else {})
+            original = _rebuilt(exported, opaque.loads(members[described["extras"]]) if "extras" in described else {})
         except Exception as error:
             remedy = "Load it where those devices are" if isinstance(error, Fallback) else "Define or import that first"
             raise ValueError(f"{path}: {name} cannot be rebuilt ({summary(error)}). {remedy}.") from error
@@ -207,7 +206,7 @@ def load(path: _Path) -> dict[str, Function[..., Any]]:
 
 
 def _variant(entry: dict[str, Any], members: dict[str, bytes]) -> _Variant:
-    in_nodes, statics, out_nodes = pickle.loads(members[f"{entry['files']}.trees"])
+    in_nodes, statics, out_nodes = opaque.loads(members[f"{entry['files']}.trees"])
     inputs, outputs = ([portable.leaf_from_json(leaf) for leaf in entry[side]] for side in ("inputs", "outputs"))
     stablehlo = members[f"{entry['files']}.stablehlo"]
     return _Variant(signature_from(in_nodes, inputs, statics), stablehlo, outputs, portable.tree_from_nodes(out_nodes))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .._fingerprint import packages
 from .._jax import portable
 from .._jax.signature import Leaf, Signature, Static
-from .._keys import packages
 from .._reasons import Fallback
 from . import opaque, surprises
 

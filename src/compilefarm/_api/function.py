@@ -20,11 +20,11 @@ from .._executors import resources
 from .._executors.pool import WorkerPool, shared
 from .._executors.scheduler import Urgency
 from .._files import OUR_FOLDER
+from .._fingerprint import wrappers
+from .._fingerprint.recipes import type_name
 from .._jax import calling, capabilities, objects
 from .._jax.context import CallContext, Context, call_context, is_outermost, why_only_jit
 from .._jax.signature import Signature
-from .._keys import wrappers
-from .._keys.recipes import type_name
 from .._reasons import Fallback
 from .._steps.values import Policy, Request
 from .._storage import verdicts

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._keys.wrappers import around, jit_inside
+from .._fingerprint.wrappers import around, jit_inside
 from .spec import Spec
 
 

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 
-from .._keys import wrappers
+from .._fingerprint import wrappers
 from .._steps.values import Policy
 from .._storage.store import CacheOption, resolve_folder
 from .farm import Retrace

@@ -15,9 +15,10 @@ import jax
 import numpy as np
 
 from .._digest import digest
+from .._fingerprint import packages, recipes
+from .._fingerprint.bytecode import nested
 from .._jax import objects
-from .._keys import packages, recipes
-from .._keys.bytecode import nested
+from .._shipping.pickler import Unpickler
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,10 @@ def dumps(value: Any, pickler: type[_ByName] = _ByName) -> bytes:
     return file.getvalue()
 
 
+def loads(data: bytes) -> Any:
+    return Unpickler(io.BytesIO(data)).load()
+
+
 def _swapped(value: Any, swap: Callable[[Any], Any]) -> Any:
     swaps: list[Any] = []
 
@@ -82,16 +87,16 @@ def _swapped(value: Any, swap: Callable[[Any], Any]) -> Any:
             swaps.append(other)
             return len(swaps) - 1
 
-    class Unpickler(pickle.Unpickler):
+    class Swapper(pickle.Unpickler):
         def persistent_load(self, place: int) -> Any:
             return swaps[place]
 
-    return Unpickler(io.BytesIO(dumps(value, Pickler))).load()
+    return Swapper(io.BytesIO(dumps(value, Pickler))).load()
 
 
 def _is_equal_once_loaded(value: Any) -> bool:
     try:
-        return bool(pickle.loads(dumps(value)) == value)
+        return bool(loads(dumps(value)) == value)
     except Exception:
         return False
 

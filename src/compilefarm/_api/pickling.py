@@ -11,13 +11,13 @@ from typing import Any
 from .. import _process
 from .._driver.shipped import Shipped, load_all
 from .._errors import summary
+from .._fingerprint.bindings import Bindings
+from .._fingerprint.frozen import PickleGraph
+from .._fingerprint.target import is_ours, target
+from .._fingerprint.walk import Fingerprint, fingerprint
 from .._format import PICKLE_VERSION
 from .._jax import capabilities
 from .._jax.context import SERVING
-from .._keys.bindings import Bindings
-from .._keys.fingerprint import Fingerprint, fingerprint
-from .._keys.graph import Graph
-from .._keys.target import is_ours, target
 from .._reasons import Fallback
 from .._shipping import pickler
 from .._shipping.unpickling import Adopt, UnpickleContext
@@ -29,8 +29,7 @@ from .function import Function, settled_context
 
 
 def _fingerprint(contents: Any) -> Fingerprint:
-    """What a function imports while it runs does not travel in a pickle, so it does not count."""
-    return fingerprint(Graph(Bindings(follow_imports=False)), {"the function": contents})
+    return fingerprint(PickleGraph(), {"the function": contents})
 
 
 def reduce(function: Function[..., Any]) -> tuple[Any, ...]:

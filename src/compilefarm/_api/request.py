@@ -10,8 +10,8 @@ from .._driver import progress as progress_bar
 from .._driver.batch import Batch, Purpose
 from .._errors import CompileError
 from .._executors.pool import WorkerPool
+from .._fingerprint import wrappers
 from .._jax import objects
-from .._keys import wrappers
 from .._steps.values import Policy, check_choice
 from . import spec, surprises
 from .function import Function, settled_context

@@ -159,7 +159,7 @@ def _summary(jobs: list[Result], seconds: float) -> list[str]:
 
 
 def _users_frames(error: BaseException) -> list[str]:
-    from .._keys import packages
+    from .._fingerprint import packages
 
     frames = traceback.walk_tb(error.__traceback__)
     found = [(frame.f_code, line) for frame, line in frames if packages.is_users_file(frame.f_code.co_filename)]

@@ -26,8 +26,8 @@ def _examine(store: Store) -> dict[str, Any]:
         jax.devices()
     except Exception as error:
         raise UsageError(f"JAX does not start ({summary(error)}). Check its install and JAX_PLATFORMS.") from error
+    from .._fingerprint.target import builds, target
     from .._jax import capabilities
-    from .._keys.target import builds, target
     from .._storage import verdicts
 
     verdicts.probe(store)

@@ -22,7 +22,7 @@ def users_code(doing: str) -> Iterator[None]:
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        from .._keys.packages import is_users_file
+        from .._fingerprint.packages import is_users_file
 
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
         where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""

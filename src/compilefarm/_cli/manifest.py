@@ -198,8 +198,8 @@ def _jitted(function: Any, options: dict[str, Any]) -> tuple[Any, set[int | str]
 
     from .._api.function import Function
     from .._api.request import jit_of
+    from .._fingerprint import wrappers
     from .._jax import portable
-    from .._keys import wrappers
 
     own = jit_of(function)
     was_jitted = own is function or isinstance(function, Function)

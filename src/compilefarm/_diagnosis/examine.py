@@ -11,9 +11,9 @@ from .._driver.driver import Course, Here
 from .._driver.job import Job
 from .._driver.pipeline import Plan, Progress
 from .._executors.pool import WorkerPool
+from .._fingerprint import packages
 from .._jax import census
 from .._jax.census import Census
-from .._keys import packages
 from .._reasons import Code, Fallback, Reason
 from .._steps.trace import trace_afresh
 from .._steps.values import Evidence, Request, Result

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from .._files import working_folder
-from .._keys import packages
+from .._fingerprint import packages
 
 _STORM = 10  # Compiles of one function from one line.
 _SLOW_TRACE = 0.1  # Seconds.

@@ -12,11 +12,11 @@ from .. import _process
 from .._executors import pool as pools
 from .._executors.pool import PoolClosed, WorkerPool
 from .._executors.scheduler import Urgency
+from .._fingerprint.snapshot import Observer
+from .._guards import writes
+from .._guards.dependencies import Checker, random_states
 from .._jax import capabilities
 from .._jax.program import Lowering
-from .._keys import writes
-from .._keys.dependencies import Checker, random_states
-from .._keys.snapshot import Observer
 from .._reasons import Code, Fallback, Reason
 from .._steps.key import key
 from .._steps.look_up import look_up

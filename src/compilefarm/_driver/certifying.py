@@ -17,9 +17,9 @@ from .._executors.messages import Lowered, Outcome, Raised, Refused, Task
 from .._executors.pool import WorkerPool
 from .._executors.scheduler import Needs, Urgency
 from .._executors.tasks import TaskBuilder, lowering_only
-from .._keys import packages
-from .._keys.installed import Page
-from .._keys.snapshot import Observer
+from .._fingerprint import packages
+from .._fingerprint.snapshot import Observer
+from .._guards.installed import Page
 from .._reasons import Code, Fallback, Reason
 from .._steps.certify import CompiledHere, certified
 from .._steps.publish import publish, publish_refusal

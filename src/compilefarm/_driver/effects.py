@@ -9,8 +9,8 @@ from typing import Any
 
 from .._errors import summary
 from .._files import OUR_FOLDER
-from .._keys.dependencies import Checker
-from .._keys.fingerprint import Fingerprint
+from .._fingerprint.walk import Fingerprint
+from .._guards.dependencies import Checker
 from .._reasons import Code, Fallback
 from .._steps.values import Evidence
 
@@ -85,7 +85,7 @@ def would_be_heard(evidence: Evidence, objects: list[Any]) -> bool:
 
 
 def _category(module: str, path: str) -> Any:
-    from .._keys import packages
+    from .._fingerprint import packages
 
     with contextlib.suppress(Exception):
         return packages.lookup(module, path)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from .._fingerprint.narrowing import KeyGraph
+from .._fingerprint.nodes import Node
+from .._guards.writes import Journal
 from .._jax import context, objects
-from .._keys.graph import Node
-from .._keys.key_graph import KeyGraph
-from .._keys.writes import Journal
 from .._steps.values import Request
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from .._digest import digest
 from .._files import working_folder
+from .._fingerprint import packages, recipes
+from .._fingerprint.bindings import Binding
+from .._fingerprint.parts import differences
 from .._jax import objects
-from .._keys import packages, recipes
-from .._keys.bindings import Binding
-from .._keys.parts import differences
 from .._reasons import Code, Reason
 from .._steps.values import Keyed, Request
 from .._storage.entry import Entry

@@ -9,7 +9,7 @@ from .._executors import resources, startups
 from .._executors.messages import Task
 from .._executors.scheduler import Needs
 from .._executors.tasks import TaskBuilder, lowering_only
-from .._keys.snapshot import Observer
+from .._fingerprint.snapshot import Observer
 from .._reasons import Code, Fallback, Reason
 from . import history
 from .job import Job

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._executors.pool import PoolClosed
 from .._executors.threads import compilers, loaders
+from .._fingerprint import packages
+from .._fingerprint.parts import differences
+from .._fingerprint.snapshot import Observer
+from .._guards import dependencies
 from .._jax.executable import Executable
 from .._jax.program import Lowering
-from .._keys import dependencies, packages
-from .._keys.parts import differences
-from .._keys.snapshot import Observer
 from .._reasons import Code, Fallback, Reason
 from .._shipping.unpickling import NeedsAClass
 from .._steps.certify import CompiledHere, certified

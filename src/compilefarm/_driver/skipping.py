@@ -11,16 +11,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from .. import _libraries as libraries
 from .. import _process
 from .._digest import digest
+from .._fingerprint.snapshot import Observer
+from .._guards import writes
+from .._guards.dependencies import Checker
 from .._jax import calling, capabilities, context, jits
 from .._jax.compiling import Program
 from .._jax.context import Context
 from .._jax.executable import CallingConvention, Executable
 from .._jax.signature import Signature
-from .._keys import libraries, writes
-from .._keys.dependencies import Checker
-from .._keys.snapshot import Observer
 from .._reasons import Code, Fallback, Reason
 from .._steps.certify import CompiledHere
 from .._steps.key import key

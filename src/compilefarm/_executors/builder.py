@@ -17,19 +17,21 @@ import jax
 import numpy as np
 import psutil
 
+from .. import _libraries as libraries
 from .._errors import is_out_of_memory, summary
+from .._fingerprint import packages
+from .._fingerprint.parts import contrast, differences
+from .._fingerprint.snapshot import Observer, Snapshot
+from .._fingerprint.target import target
+from .._fingerprint.walk import fingerprint
+from .._guards import dependencies, memos
+from .._guards.dependencies import observe
+from .._guards.recorder import Recorder, Spoke
+from .._guards.writes import Journal, Write, outline
 from .._jax import census, context, devices
 from .._jax.context import Context
 from .._jax.executable import has_foreign_calls, why_not_stored
 from .._jax.program import Lowering
-from .._keys import dependencies, libraries, memos, packages
-from .._keys.dependencies import observe
-from .._keys.fingerprint import fingerprint
-from .._keys.parts import contrast, differences
-from .._keys.recorder import Recorder, Spoke
-from .._keys.snapshot import Observer, Snapshot
-from .._keys.target import target
-from .._keys.writes import Journal, Write, outline
 from .._process import raw_environment
 from .._reasons import Code, Fallback, Reason
 from .._shipping import pickler
@@ -245,12 +247,12 @@ class Builder:
             self._last_finished = self._jobs_taken
         if writes:  # A cache, of JAX's or the user's, could hide them from the function's next job.
             self._parcel = None
-        asides = {f"aside:{topic}": before.fingerprint.asides.get(topic, "") for topic in sorted(recorder.asked)}
+        unkeyed = {f"aside:{topic}": before.fingerprint.unkeyed.get(topic, "") for topic in sorted(recorder.asked)}
         evidence = Evidence(
             dependencies=recorder.dependencies
             | memoised
             | _first_calls(memoised, writes, self._objects, observer)
-            | asides,
+            | unkeyed,
             pages=pages,
             unrepeatable=recorder.unrepeatable,
             warnings=list(dict.fromkeys(map(self._warning, caught))),

@@ -16,9 +16,10 @@ from typing import Any, NoReturn
 
 import multiprocess
 
+from .. import _libraries as libraries
 from .. import _process
+from .._fingerprint import packages
 from .._jax import capabilities, private
-from .._keys import libraries, packages
 from . import launch, worker
 from .channel import adopt, receive, send
 

@@ -5,7 +5,7 @@ import itertools
 import os
 from typing import Any, NamedTuple
 
-from .._keys.parts import differences
+from .._fingerprint.parts import differences
 from .._reasons import Reason
 from .._steps.values import Artifact, Certificate, Evidence
 from .._storage.entry import Entry

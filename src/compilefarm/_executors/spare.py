@@ -47,7 +47,7 @@ def take(is_silent: bool) -> Server | None:
         server, specs = _kept.pop()
     except IndexError:
         return None
-    from .._keys import packages
+    from .._fingerprint import packages
 
     reloaded = [name for name, spec in _specs().items() if specs.get(name, spec) is not spec]
     is_outdated = server.circumstances != circumstances(is_silent) or any(map(packages.is_installed, reloaded))

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
+from .._fingerprint.target import target
 from .._jax import context, devices
 from .._jax.target import THREADS
-from .._keys.target import target
 from .._reasons import Code, Reason
 from .._steps.values import check_choice
 from .messages import Startup

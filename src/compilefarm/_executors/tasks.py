@@ -13,11 +13,11 @@ import jax
 from .._digest import digest
 from .._errors import summary
 from .._files import import_path, working_folder
+from .._fingerprint import packages, wrappers
+from .._fingerprint.snapshot import Observer, Snapshot
+from .._fingerprint.target import target
 from .._jax import devices, objects
 from .._jax.context import Context
-from .._keys import packages, wrappers
-from .._keys.snapshot import Observer, Snapshot
-from .._keys.target import target
 from .._process import raw_environment
 from .._reasons import Code, Fallback
 from .._shipping import pickler

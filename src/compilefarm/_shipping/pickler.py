@@ -12,12 +12,13 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from .. import _libraries as libraries
+from .._fingerprint import annotations, makers, packages, recipes, tables
+from .._fingerprint.bindings import ABSENT, MODULE_NOTES, Binding, Bindings
+from .._fingerprint.fields import Fields
+from .._fingerprint.walk import Fingerprint
 from .._format import PRESENT_NAMES
 from .._jax import objects, pytrees
-from .._keys import annotations, libraries, makers, packages, recipes, tables
-from .._keys.bindings import ABSENT, MODULE_NOTES, Binding, Bindings
-from .._keys.fields import Fields
-from .._keys.fingerprint import Fingerprint
 from . import unpickling
 from .unpickling import UnpickleContext
 
@@ -151,7 +152,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return makers.same, (getattr(value, attribute),)
         is_code = kind is types.FunctionType or isinstance(value, type)
         if callable(value) and (name := packages.installed_name(value)):
-            is_where_it_says = is_code and name == (value.__module__, value.__qualname__)
+            is_where_it_says = value is packages.lookup or (is_code and name == (value.__module__, value.__qualname__))
             return NotImplemented if is_where_it_says else (packages.lookup, name)
         if (
             is_code
@@ -262,7 +263,9 @@ def _own_name(value: Any) -> packages.Name | None:
     return (value.__module__, value.__qualname__) if found is value else None
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
+    """It knows where our own stored names have moved to."""
+
     known: Sequence[Any]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -294,7 +297,7 @@ def loads(
     data: bytes, how: UnpickleContext | None = None, known: Sequence[Any] = (), buffers: Sequence[Any] = ()
 ) -> Any:
     how = how or UnpickleContext()
-    unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
+    unpickler = Unpickler(io.BytesIO(data), buffers=buffers)
     unpickler.known = known
     token = unpickling.current.set(how)
     try:

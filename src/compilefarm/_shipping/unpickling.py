@@ -13,8 +13,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from .._fingerprint import packages, recipes
 from .._jax import pytrees
-from .._keys import packages, recipes
 from .._reasons import Code, Reason
 
 

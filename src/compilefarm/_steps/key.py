@@ -5,10 +5,10 @@ import functools
 import jax
 
 from .._digest import digest, digest_parts
+from .._fingerprint.snapshot import Observer
+from .._fingerprint.target import target
 from .._format import FUNCTION_KEY_VERSION
 from .._jax import rules
-from .._keys.snapshot import Observer
-from .._keys.target import target
 from .._reasons import Code, Fallback
 from .values import Keyed, Policy, Request
 

@@ -3,7 +3,7 @@
 import time
 
 from .._format import REFUSAL_VERSION
-from .._keys.dependencies import Checker
+from .._guards.dependencies import Checker
 from .._reasons import Code, Fallback, Reason
 from .._storage import functions, programs
 from .._storage.store import Store

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from .._fingerprint import wrappers
+from .._fingerprint.graph import Graph
+from .._fingerprint.target import program_key
+from .._fingerprint.walk import fingerprint
 from .._jax import context, program
 from .._jax.executable import CallingConvention
 from .._jax.program import Lowering
 from .._jax.signature import Signature
-from .._keys import wrappers
-from .._keys.fingerprint import fingerprint
-from .._keys.graph import Graph
-from .._keys.target import program_key
 from .values import Request, Stopwatch
 
 

@@ -15,10 +15,10 @@ from .._storage.entry import Entry
 from .._storage.store import CacheOption
 
 if TYPE_CHECKING:
+    from .._fingerprint.snapshot import Snapshot
     from .._jax.context import Context
     from .._jax.executable import Executable
     from .._jax.signature import Signature
-    from .._keys.snapshot import Snapshot
 
 Route = Literal["cached", "retraced", "worker", "local"]
 RETRACE_MODES = "auto", "always", "verify"

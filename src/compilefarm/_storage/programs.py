@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .._fingerprint.target import earlier_target, is_ours, program_key, target
 from .._jax import executable
 from .._jax.compiling import Program
-from .._keys.target import earlier_target, is_ours, program_key, target
 from .entry import Entry
 from .store import Store
 

@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Callable
 
 from .._digest import digest_parts
+from .._fingerprint.target import builds
 from .._jax import capabilities
-from .._keys.target import builds
 from .entry import Entry
 from .store import CacheOption, Store, resolve_folder
 

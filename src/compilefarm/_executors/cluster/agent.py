@@ -14,7 +14,7 @@ import distributed
 
 from ..._digest import digest
 from ..._files import import_path, working_folder
-from ..._keys import packages
+from ..._fingerprint import packages
 from .. import resources
 from ..host import Host, HostSlot
 from ..messages import Lost, Offer, Task, Wants

@@ -11,7 +11,7 @@ from typing import Any
 import distributed
 
 from ..._errors import summary
-from ..._keys.parts import contrast
+from ..._fingerprint.parts import contrast
 from ..._reasons import Code, Reason
 from . import agent
 from .machine import DaskMachine

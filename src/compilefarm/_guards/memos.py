@@ -8,10 +8,10 @@ import os
 from types import FunctionType
 from typing import Any
 
+from .._fingerprint import annotations, packages, recipes
+from .._fingerprint.graph import Graph
+from .._fingerprint.walk import fingerprint
 from .._reasons import Fallback
-from . import annotations, packages, recipes
-from .fingerprint import fingerprint
-from .graph import Graph
 
 Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # Arguments, keyword arguments and the result.
 

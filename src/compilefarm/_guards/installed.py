@@ -11,8 +11,10 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from .. import _libraries as libraries
 from .._digest import digest
-from . import libraries, packages, recipes, sketches, sources
+from .._fingerprint import packages, recipes
+from . import sketches, sources
 from .outlines import Outliner
 from .sketches import Sketch, Sketcher
 
@@ -210,7 +212,7 @@ def _agrees(holder: Holder, name: str, theirs: Sketch, ours: Sketch, keys: list[
     if theirs is None or ours is None:
         # Importing a submodule adds a name, and so does a lazy attribute. JAX fills some variables in as it goes.
         is_added = str(theirs or ours).startswith("module ") or "__getattr__" in (namespace(holder) or ())
-        if (is_added and not holder[1]) or (libraries.is_core(holder[0].partition(".")[0]) and ":" not in str(ours)):
+        if (is_added and not holder[1]) or (libraries.is_core(holder[0]) and ":" not in str(ours)):
             return True
     return sketches.agrees(theirs, ours, lambda key: bool(keys.append(key)))  # type: ignore[func-returns-value]
 

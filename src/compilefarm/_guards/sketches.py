@@ -27,10 +27,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from .. import _libraries as libraries
 from .._digest import digest_of_text
+from .._fingerprint import packages, recipes
+from .._fingerprint.bindings import ABSENT
 from .._jax import objects
-from . import libraries, packages, recipes
-from .bindings import ABSENT
 from .outlines import OPEN, STRICT, Outliner
 
 Sketch = Any
@@ -76,7 +77,7 @@ class Sketcher:
         if value is ABSENT or (type(name) is str and name in libraries.bookkeeping(package)):
             return None
         sketch = self.of(value, package, depth)
-        return sketch | {"": OPEN} if type(sketch) is dict and libraries.is_memo(name) else sketch
+        return sketch | {"": OPEN} if type(sketch) is dict and libraries.is_named_as_a_cache(name) else sketch
 
     def of(self, value: Any, package: str, depth: int) -> Sketch:
         kind = type(value)
@@ -129,7 +130,7 @@ class Sketcher:
         """It goes by where its code is from, since `functools.wraps` disguises a patch."""
         code, home = function.__code__, _home(function.__globals__.get("__name__"))
         label = f"{home}:{code.co_qualname}:{code.co_firstlineno if home else ''}"
-        if libraries.is_core(home.partition(".")[0]) and not function.__closure__:
+        if libraries.is_core(home) and not function.__closure__:
             return self.outliner.of(function)
         self.watch(function)
         defaults, keywords, cells = function.__defaults__, function.__kwdefaults__, function.__closure__

@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from .._digest import Hasher, digest
+from .._fingerprint import packages
+from .._fingerprint.walk import Fingerprint
 from .._process import raw_environment
-from . import installed, memos, packages
-from .fingerprint import Fingerprint
+from . import installed, memos
 
 Dependencies = dict[str, str]
 
@@ -162,7 +163,7 @@ class Checker:
         if kind == "memo":
             return memos.held(fingerprint.objects, int(name.partition(" ")[0])).get(dependency, "")
         if kind == "aside":
-            return fingerprint.asides.get(name, "")
+            return fingerprint.unkeyed.get(name, "")
         if kind == "state":
             return self._comparer.digest_of(dependency)
         return self._observe(dependency) if kind in _OBSERVERS and not self._has_moved(kind, name) else UNREADABLE

@@ -22,8 +22,9 @@ from typing import Any
 
 import cloudpickle
 
+from .. import _libraries as libraries
 from .._jax import objects
-from . import libraries, makers, packages
+from . import makers, packages
 
 Recipe = tuple[Any, ...]
 
@@ -84,7 +85,6 @@ _RULES: dict[str, Callable[[Any], Recipe]] = {
     "typing.ParamSpec": _type_variable,
     "typing.TypeVarTuple": _type_variable,
     "typing.TypeAliasType": _type_variable,
-    **libraries.RULES,
 }
 
 
@@ -122,6 +122,8 @@ def recipe(value: Any) -> Recipe:
         return makers.single_dispatch, (dict(value.registry),)
     if rule := _RULES.get(type_name(kind)):
         return rule(value)
+    if factory := libraries.MADE_ANEW.get(type_name(kind)):
+        return makers.new, factory
     if isinstance(value, logging.Logger):
         return makers.logger, (value.getEffectiveLevel(), value.disabled, "" if value is logging.root else value.name)
     if found := objects.recipe(value):
@@ -153,7 +155,11 @@ def whole_recipe(value: Any) -> Recipe:
         vars(value)  # Its recipe shows whether its dict has been made yet.
     found, kind = recipe(value), type(value)
     package = kind.__module__.partition(".")[0]
-    if found[0] in (makers.blank, packages.lookup) or not is_python_class(kind) or type_name(kind) in _RULES:
+    if (
+        found[0] in (makers.blank, makers.new, packages.lookup)
+        or not is_python_class(kind)
+        or type_name(kind) in _RULES
+    ):
         return found
     if (
         libraries.is_core(package)
@@ -167,7 +173,7 @@ def whole_recipe(value: Any) -> Recipe:
         name: held
         for name, held in (attributes(value) | slots(value)).items()
         if kept.get(name, kept) is not held
-        and not libraries.is_memo(name)
+        and not libraries.is_named_as_a_cache(name)
         and "hash" not in name
         and type(held) is not weakref.ref
     }

@@ -4,14 +4,14 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from .. import _libraries as libraries
 from .._digest import digest, digest_parts
 from .._jax import context as jax_context
 from .._jax.context import Context
 from .._jax.signature import Signature
-from . import fields, libraries, packages
-from .fingerprint import Fingerprint, fingerprint
-from .graph import Prying
-from .key_graph import KeyGraph
+from . import fields, packages
+from .narrowing import CannotNarrow, KeyGraph
+from .walk import Fingerprint, fingerprint
 
 _last_context: tuple[Context | None, dict[str, str]] = None, {}
 
@@ -47,8 +47,8 @@ class Observer:
         try:
             found = fingerprint(graph, roots)
             if any(fields.could_be_outdated(value, read, found.whole) for value, read, _ in found.narrowed):
-                raise Prying
-        except Prying:
+                raise CannotNarrow
+        except CannotNarrow:
             graph = self._whole_graph = self._whole_graph or KeyGraph(narrows=False)
             graph.bindings.absent, graph.installed = self.graph.bindings.absent, self.graph.installed
             found = fingerprint(graph, roots)

@@ -11,8 +11,8 @@ import re
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from .._fingerprint import packages
 from .._jax import objects, rules
-from . import packages
 
 STRICT, OPEN = "every key counts", "only common keys count"
 CONSTANTS = frozenset([type(None), bool, int, float, complex, str, type(...)])

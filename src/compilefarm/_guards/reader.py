@@ -8,10 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from .. import _libraries as libraries
 from .._digest import digest
+from .._fingerprint import bytecode, packages, recipes
+from .._fingerprint.bytecode import Import
 from .._reasons import Code, Fallback
-from . import bytecode, installed, libraries, packages, recipes, sketches
-from .bytecode import Import
+from . import installed, sketches
 from .installed import SOURCE, WHOLE, Holder, Page, View
 from .sketches import Sketch
 
@@ -65,7 +67,7 @@ class StateReader:
         members = installed.namespace((module, "")) or {}
         self._modules.setdefault(module, False)
         if not path:
-            is_core = libraries.is_core(module.partition(".")[0])
+            is_core = libraries.is_core(module)
             is_any = "getattr" in words and not is_core
             names = [name for name in members if name in words or (is_any and not name.startswith("__"))]
             self._want((module, ""), [name for name in names if not is_core or _is_a_function(members[name])])
@@ -83,7 +85,7 @@ class StateReader:
         if isinstance(value, types.ModuleType):  # It has escaped, so anything in it may be read.
             members = packages.namespace(value)
             if home := packages.installed_home(members):
-                is_core = libraries.is_core(home.partition(".")[0])
+                is_core = libraries.is_core(home)
                 self._want((home, ""), [name for name, held in members.items() if not is_core or _is_a_function(held)])
         elif isinstance(value, type):
             self.note_class(value)
@@ -100,7 +102,7 @@ class StateReader:
         members = installed.namespace(holder)
         if members is None or libraries.is_machinery(holder[0]):
             return
-        if libraries.is_core(holder[0].partition(".")[0]):
+        if libraries.is_core(holder[0]):
             self._postponed[holder].update(name for name in names if name in members or name == WHOLE)
             return
         if holder not in self._recorded:
@@ -112,7 +114,7 @@ class StateReader:
 
     def _look_ahead(self, holder: Holder) -> None:
         """Sketch a module's data at once. By the time that some of it is named, it may be a stack in mid-use."""
-        members = {} if holder[1] or libraries.is_core(holder[0].partition(".")[0]) else installed.namespace(holder)
+        members = {} if holder[1] or libraries.is_core(holder[0]) else installed.namespace(holder)
         is_code = (types.FunctionType, types.ModuleType, type)
         self._view.of(
             holder, [name for name, held in list((members or {}).items()) if not issubclass(type(held), is_code)]
@@ -146,7 +148,7 @@ class StateReader:
             try:
                 now = sketches.grown(before, now)
             except ValueError:
-                if not libraries.is_core(holder[0].partition(".")[0]):
+                if not libraries.is_core(holder[0]):
                     raise Fallback(Code.SIDE_EFFECTS, f"`{installed.label(holder, name)}` changed") from None
             if now != before:
                 self._recorded[holder][name] = self._unpaged[holder][name] = now

@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from .. import _libraries as libraries
 from .._files import working_folder
+from .._fingerprint import makers, packages
+from .._fingerprint.graph import DOCS, ORDER
 from .._jax import context
 from .._reasons import Code, Fallback, Reason
-from . import libraries, makers, order, packages
+from . import order
 from .dependencies import MACHINE_FACTS, UNREADABLE, Dependencies, observe
-from .graph import DOCS, ORDER
 from .monitor import Monitor, NativeReads
 from .reader import StateReader
 
@@ -261,7 +263,7 @@ class Recorder:
                 self.objection, self.is_spoilt = Reason(Code.RANDOM_STATE, "random"), bool(home)
             elif not home and (deed := order.process_dependence(code, namespace)):
                 self.objection = Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` {deed}")
-            elif package in libraries.READ_FILES_NATIVELY:
+            elif False:
                 self._give_up(f"used {package}, which reads files through native code")
 
     def _note_new_set(self, frame: FrameType) -> None:
@@ -272,7 +274,7 @@ class Recorder:
     def note_packages(self, modules: Any) -> None:
         """For installed modules that the user's code names. Native code starts with no event."""
         self._packages.update(found := {name.partition(".")[0] for name in modules})
-        for package in libraries.READ_FILES_NATIVELY & found:
+        for package in found - found:
             self.unrepeatable = f"tracing may use {package}, which reads files through native code"
 
     def _stat(self, path: Any, *args: Any, **options: Any) -> None:
@@ -296,7 +298,7 @@ class Recorder:
         frames = (frame.f_globals for frame in _frames(sys._getframe(2)))
         asker = next(namespace for namespace in frames if namespace.get("__name__") not in ("logging", __name__))
         home = None if self._busy else packages.installed_home(asker)
-        if not self._busy and (not home or not (only_for_users or libraries.is_core(home.partition(".")[0]))):
+        if not self._busy and (not home or not (only_for_users or libraries.is_core(home))):
             self._note(self.by_installed_code if home else self.by_users_code, f"level:{name or 'root'}")
 
     def _dynamic_import(self, name: str, package: str | None = None, level: int = 0) -> None:

@@ -8,7 +8,7 @@ import types
 from typing import Any
 
 from .._digest import digest
-from . import bytecode, packages
+from .._fingerprint import bytecode, packages
 
 
 def _start_time() -> float:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
+from .. import _libraries as libraries
 from .._digest import Hasher, digest, digest_parts
 from .._errors import summary
 from .._reasons import Code, Fallback
-from . import libraries, packages, recipes
-from .graph import Graph, Node, Prying
+from . import packages, recipes
+from .graph import Graph
+from .narrowing import CannotNarrow
+from .nodes import Node
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Fingerprint:
     # Equal fingerprints list corresponding objects at equal places, in whatever process they were taken.
     objects: list[Any]
     modules: frozenset[str]
-    asides: dict[str, str]  # By topic, a digest of what counts only if tracing asks for it.
+    unkeyed: dict[str, str]  # By topic, a digest of what counts only if tracing asks for it.
     narrowed: list[Any]  # The objects of which only some fields count.
     whole: set[int]  # The ids of the objects that it met whole.
     stand_ins: list[Any]  # Objects such as a `Function`, which count as what they hold.
@@ -39,7 +42,7 @@ def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
     places: dict[int, bytes] = {}
     names: Counter[str] = Counter()
     objects, modules, narrowed, met, stand_ins = [], set(), [], set(), []
-    asides: defaultdict[str, list[str]] = defaultdict(list)
+    unkeyed: defaultdict[str, list[str]] = defaultdict(list)
     while pending:
         value, part = pending.pop()
         node = _node(graph, value, part)
@@ -60,8 +63,8 @@ def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
             objects.append(node.numbered if node.value is value else value)
         if node.narrowed:
             narrowed.append(node.narrowed)
-        for topic, text in node.asides:
-            asides[topic].append(text)
+        for topic, text in node.unkeyed:
+            unkeyed[topic].append(text)
         if node.package:
             modules.add(node.package)
         part.hasher.update(node.head)
@@ -72,10 +75,9 @@ def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
     for part in parts:
         labelled[part.label] = digest(labelled.get(part.label, "") + part.hasher.hexdigest())
     whole = digest_parts({part.name: part.hasher.hexdigest() for part in parts} | installed)
-    digests = {topic: digest("\0".join(texts)) for topic, texts in asides.items()}
+    digests = {topic: digest("\0".join(texts)) for topic, texts in unkeyed.items()}
     is_own = len(parts) == len(roots) and all(
-        libraries.is_core(module.partition(".")[0]) or module.startswith(("builtins", "compilefarm"))
-        for module in modules
+        libraries.is_core(module) or module.startswith(("builtins", "compilefarm")) for module in modules
     )
     return Fingerprint(
         whole, labelled | installed, objects, frozenset(modules), digests, narrowed, met, stand_ins, is_own
@@ -85,7 +87,7 @@ def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
 def _node(graph: Graph, value: Any, part: _Part) -> Node:
     try:
         return graph.node(value)
-    except (Fallback, Prying):
+    except (Fallback, CannotNarrow):
         raise
     except Exception as error:
         kind = recipes.type_name(value if isinstance(value, type) else type(value))

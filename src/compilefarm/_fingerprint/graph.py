@@ -1,37 +1,33 @@
 """Live objects as a graph of nodes. Each object is described once, however many jobs reach it."""
 
 import abc
+import collections.abc
 import enum
 import functools
+import numbers
 import operator
-import struct
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from .. import _libraries as libraries
 from .._digest import Hasher, digest_bytes
 from .._jax import objects, pytrees
-from .._jax.signature import Leaf
-from . import annotations, libraries, makers, packages, recipes
+from .._jax.signature import Leaf, Signature
+from . import annotations, makers, packages, recipes, tables
 from .bindings import ABSENT, Binding, Bindings
-from .bytecode import code_digest, nested
+from .bytecode import bare_digest, code_digest, nested
+from .nodes import ATOMS, Node
 
+# What a key leaves out, and what becomes a guard if tracing asks for it.
 DOCS, ORDER = "docstrings", "the order of attributes"
-_INLINE_LENGTH, _INLINE_DEPTH = 8, 3
-_ATOMS: dict[type, Callable[[Any], bytes]] = {
-    type(None): lambda _: b"N",
-    type(...): lambda _: b"E",
-    type(NotImplemented): lambda _: b"U",
-    bool: lambda value: b"T" if value else b"F",
-    int: lambda value: b"i%x;" % value,
-    float: lambda value: b"f" + struct.pack("<d", value),
-    complex: lambda value: b"c" + struct.pack("<dd", value.real, value.imag),
-    bytes: lambda value: b"b%d:%s" % (len(value), value),
-    str: lambda value: b"s%d:%s" % (len(value), value.encode(errors="surrogatepass")),
-}
+MODULES, FILES, LINES = "the name of a module", "the path of a source file", "a line number"
+# A class can be registered with these, and `isinstance` then says so.
+_ABSTRACT = (numbers.Integral, numbers.Real, numbers.Number, collections.abc.Mapping, collections.abc.Sequence)
+_USUAL_DTYPES = frozenset(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")
 _SETS: dict[type, str] = {
     set: "set",
     frozenset: "frozenset",
@@ -43,64 +39,6 @@ _WITHOUT_IDENTITY = (
     *(tuple, frozenset, range, slice, np.dtype, np.generic),
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.GenericAlias, types.UnionType),
 )
-
-
-class Prying(Exception):
-    """The user's code looks into frames, closures or methods, through which any object can escape."""
-
-
-class Node:
-    """An object's own content, hashed, and the objects that it holds."""
-
-    __slots__ = (
-        "asides",
-        "children",
-        "content",
-        "head",
-        "label",
-        "name",
-        "narrowed",
-        "numbered",
-        "package",
-        "tracked",
-        "value",
-    )
-
-    def __init__(self, value: Any) -> None:
-        self.value = self.numbered = value
-        self.narrowed: Any = None
-        self.asides: list[tuple[str, str]] = []  # By topic, what counts only if tracing asks for it.
-        self.children: list[Any] = []
-        self.tracked = True  # Whether it matters that two references are to the same object.
-        self.package: str | None = None
-        # A named node starts a part of its own. The name counts in the key; the label is only for people.
-        self.name: str | None = None
-        self.label = ""
-        self.content: list[bytes] = []
-        self.head = b""
-
-    def add(self, *values: Any) -> None:
-        self._add(values, _INLINE_DEPTH)
-
-    def _add(self, values: tuple[Any, ...], depth: int) -> None:
-        write = self.content.append
-        for value in values:
-            if encode := _ATOMS.get(type(value)):
-                write(encode(value))
-            elif type(value) is tuple and depth and len(value) <= _INLINE_LENGTH:  # Cheaper than a node of its own.
-                write(b"(")
-                self._add(value, depth - 1)
-                write(b")")
-            else:
-                write(b"@")
-                self.children.append(value)
-
-    def add_items(self, items: Iterable[tuple[Any, Any]]) -> None:
-        self.content.append(b"{")
-        for key, value in items:
-            # Wrappers copy `__module__` into their attributes, and it depends on how the file was run.
-            self.add(key, None if type(key) is type(value) is str and key == "__module__" else value)
-        self.content.append(b"}")
 
 
 class _Unordered:
@@ -115,11 +53,17 @@ def _rough_order(item: Any) -> bytes:
     if isinstance(item, tuple):
         return b"".join(map(_rough_order, item))
     name = item.name if isinstance(item, enum.Enum) else getattr(item, "__qualname__", None) if callable(item) else item
-    return _ATOMS[type(name)](name) if type(name) in _ATOMS else b""
+    return ATOMS[type(name)](name) if type(name) in ATOMS else b""
 
 
 def _unordered(value: Any) -> Any:
     return _Unordered(value) if type(value) in _SETS else value
+
+
+def _spell_leaf(leaf: Leaf) -> Any:
+    """Most need no node."""
+    is_usual = leaf.sharding is leaf.layout is leaf.aval is None and type(leaf.dtype) in _USUAL_DTYPES
+    return (leaf.dtype.str, leaf.weak_type, leaf.shape) if is_usual else leaf
 
 
 class Graph:
@@ -131,6 +75,7 @@ class Graph:
         self.identity = functools.cache(packages.identity)
         self.installed: list[Any] = []  # The installed functions, classes and escaped modules that it has met.
         self._cells: dict[int, tuple[str, bool]] = {}
+        self.tables: dict[int, bytes] = {}  # Packed, by id. The nodes keep them alive.
 
     def node(self, value: Any) -> Node:
         node = self._nodes.get(id(value))
@@ -149,9 +94,25 @@ class Graph:
 
     def _describe(self, node: Node, value: Any) -> None:
         kind = type(value)
-        if kind in _ATOMS or kind is tuple or kind is list:
+        if kind is Signature:
+            node.tracked = False
+            node.add("signature", value.tree, value.statics, *map(_spell_leaf, value.leaves))
+        elif table := tables.packed(value):
+            node.tracked, self.tables[id(value)] = kind is not tuple, table
+            node.add("table", digest_bytes(table))
+        elif kind is property:
+            node.add("property", value.fget, value.fset, value.fdel)
+        elif kind is types.FunctionType and (parts := libraries.generated_from(value)) is not None:
+            node.add("generated", *parts)
+            self._attributes(node, vars(value).items())
+        else:
+            self._describe_by_kind(node, value)
+
+    def _describe_by_kind(self, node: Node, value: Any) -> None:
+        kind = type(value)
+        if kind in ATOMS or kind is tuple or kind is list:
             node.tracked = kind is list
-            node.add(kind.__name__, *((value,) if kind in _ATOMS else value))
+            node.add(kind.__name__, *((value,) if kind in ATOMS else value))
         elif kind is dict:
             self._dict(node, value)
         elif kind is functools.partial:
@@ -187,7 +148,7 @@ class Graph:
     def _dict(self, node: Node, value: dict[Any, Any]) -> None:
         if value is sys.modules:
             raise TypeError("it holds every module")
-        if not all(type(key) in _ATOMS or key in value for key in value):
+        if not all(type(key) in ATOMS or key in value for key in value):
             raise TypeError("the hash of one of its keys has changed")
         node.add_items(value.items())
 
@@ -268,6 +229,16 @@ class Graph:
         )
         if isinstance(cls, abc.ABCMeta):
             node.add(_Unordered(recipes.virtual_subclasses(cls)))
+        self._class_notes(node, cls)
+
+    def _class_notes(self, node: Node, cls: type) -> None:
+        node.add(*(issubclass(cls, abstract) for abstract in _ABSTRACT))
+        file = packages.namespace(sys.modules.get(cls.__module__, sys)).get("__file__")
+        node.unkeyed += [
+            (ORDER, " ".join(recipes.class_order(cls))),
+            (MODULES, str(cls.__module__)),
+            (FILES, str(file)),
+        ]
 
     def _function(self, node: Node, function: types.FunctionType) -> None:
         code, home = function.__code__, packages.installed_home(function.__globals__)
@@ -292,14 +263,17 @@ class Graph:
             bindings = Bindings() if code.co_name == "__annotate__" else self.bindings
             self._docstring(node, function.__doc__)
             node.add(*bindings.of_function(function))
+            node.unkeyed.append((MODULES, str(function.__module__)))
             if any("__subclasses__" in body.co_names for body in nested(code)):
                 raise TypeError("it looks for subclasses, which may be defined anywhere")
 
     def _code(self, node: Node, code: types.CodeType) -> None:
-        node.add(code_digest(code))
+        node.add(bare_digest(code))
+        lines = f"{code.co_firstlineno} {[body.co_linetable for body in nested(code)]}"
+        node.unkeyed += [(DOCS, code_digest(code)), (FILES, code.co_filename), (LINES, lines)]
 
     def _docstring(self, node: Node, text: Any) -> None:
-        node.add(text)
+        node.unkeyed.append((DOCS, repr(text))) if text is None or type(text) is str else node.add(text)
 
     def _defaults(self, function: types.FunctionType) -> Any:
         return function.__defaults__
@@ -308,10 +282,20 @@ class Graph:
         return cell
 
     def _attributes(self, node: Node, items: Iterable[tuple[Any, Any]]) -> None:
-        node.add_items(items)
+        found = dict(items)
+        self._docstring(node, found.pop("__doc__", None))
+        node.add_items(found.items())
 
     def _recipe(self, node: Node, value: Any) -> recipes.Recipe:
-        return recipes.recipe(value)
+        """It also covers what an installed class's pickling hooks leave out."""
+        recipe = recipes.whole_recipe(value)
+        if recipe[0] is makers.blank:
+            _, _, attributes, slots = recipe[2]
+            if "__doc__" in attributes:  # As wrappers copy it.
+                self._docstring(node, attributes.pop("__doc__"))
+            if packages.installed_name(type(value)):  # A hash that it keeps follows this process's hash seed.
+                attributes.pop("_hash", None), slots.pop("_hash", None)
+        return recipe
 
     def _instance(self, node: Node, value: Any) -> None:
         if recipe := recipes.ambient(value):

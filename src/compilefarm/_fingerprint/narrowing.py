@@ -1,30 +1,20 @@
-"""The graph that function keys are taken from.
+"""The graph that function keys are taken from. Of an object whose code only reads fields, only those fields count."""
 
-Stored pickles hold fingerprints of the base graph, so that one never changes. This one leaves out what a trace cannot
-read, and adds what the base overlooks.
-"""
-
-import collections.abc
 import functools
-import numbers
 import types
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .._digest import digest_bytes
 from .._jax import objects
-from .._jax.signature import Leaf, Signature
-from . import fields, libraries, makers, packages, recipes, tables
+from . import fields, packages, recipes
 from .bindings import ABSENT, Binding, Bindings
-from .bytecode import Chain, bare_digest, chains_of, code_digest, pries
+from .bytecode import Chain, chains_of, inspects_internals
 from .fields import Fields
-from .graph import DOCS, ORDER, Graph, Node, Prying
+from .graph import Graph
+from .nodes import Node
 
-# A class can be registered with these, and `isinstance` then says so.
-_ABSTRACT = (numbers.Integral, numbers.Real, numbers.Number, collections.abc.Mapping, collections.abc.Sequence)
-_USUAL_DTYPES = frozenset(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")
+
+class CannotNarrow(Exception):
+    """The user's code looks into frames, closures or methods, through which any object can escape."""
 
 
 class Narrowed(NamedTuple):
@@ -46,17 +36,10 @@ class _Named(NamedTuple):
     value: Any
 
 
-def _spell_leaf(leaf: Leaf) -> Any:
-    """Most need no node."""
-    is_usual = leaf.sharding is leaf.layout is leaf.aval is None and type(leaf.dtype) in _USUAL_DTYPES
-    return (leaf.dtype.str, leaf.weak_type, leaf.shape) if is_usual else leaf
-
-
 class KeyGraph(Graph):
     def __init__(self, absent: frozenset[str] | None = None, narrows: bool = True) -> None:
         super().__init__(Bindings(absent, with_chains=True))
         self._narrows = narrows
-        self.tables: dict[int, bytes] = {}  # Packed, by id. The nodes keep them alive.
         self._narrowed: dict[tuple[int, frozenset[Chain]], tuple[Any, Any]] = {}
         self._identities: dict[int, _Identity] = {}
 
@@ -82,12 +65,6 @@ class KeyGraph(Graph):
         elif kind is _Named:
             node.name, node.label, node.tracked = "field", value.label, False
             node.add(value.value)
-        elif kind is Signature:
-            node.tracked = False
-            node.add("signature", value.tree, value.statics, *map(_spell_leaf, value.leaves))
-        elif table := tables.packed(value):
-            node.tracked, self.tables[id(value)] = kind is not tuple, table
-            node.add("table", digest_bytes(table))
         elif value is id or value is hash:
             raise TypeError(f"{value.__name__}() gives other results in a worker")
         elif kind is types.MethodType and type(value.__func__) is types.FunctionType:
@@ -95,8 +72,6 @@ class KeyGraph(Graph):
             node.add("method", value.__func__, self._use(value.__self__, fields.chains_of_self(value.__func__), "self"))
         elif kind is functools.partial and type(value.func) is types.FunctionType:
             self._partial(node, value)
-        elif kind is property:
-            node.add("property", value.fget, value.fset, value.fdel)
         elif objects.is_jit(value) and not packages.installed_name(value):
             self._jit(node, value)
         else:
@@ -141,19 +116,13 @@ class KeyGraph(Graph):
         node.add("variable", None if is_judged else self._use(binding.value, binding.chains, binding.name))
 
     def _function(self, node: Node, function: types.FunctionType) -> None:
-        if self._narrows and pries(function.__code__) and not packages.installed_home(function.__globals__):
-            raise Prying
-        if (parts := libraries.generated_from(function)) is not None:
-            node.add("generated", *parts)
-            return self._attributes(node, vars(function).items())
+        if (
+            self._narrows
+            and inspects_internals(function.__code__)
+            and not packages.installed_home(function.__globals__)
+        ):
+            raise CannotNarrow
         super()._function(node, function)
-
-    def _code(self, node: Node, code: types.CodeType) -> None:
-        node.add(bare_digest(code))
-        node.asides.append((DOCS, code_digest(code)))
-
-    def _docstring(self, node: Node, text: Any) -> None:
-        node.asides.append((DOCS, repr(text))) if text is None or type(text) is str else node.add(text)
 
     def _defaults(self, function: types.FunctionType) -> Any:
         defaults = function.__defaults__ or ()
@@ -169,25 +138,3 @@ class KeyGraph(Graph):
             return cell
         used = self._use(value, chains_of(function.__code__, name), name)
         return cell if used is value else (self._identity(cell), used)
-
-    def _attributes(self, node: Node, items: Iterable[tuple[Any, Any]]) -> None:
-        found = dict(items)
-        self._docstring(node, found.pop("__doc__", None))
-        node.add_items(found.items())
-
-    def _class(self, node: Node, cls: type) -> None:
-        super()._class(node, cls)
-        if recipes.is_python_class(cls) and not recipes.class_recipe(cls):
-            node.asides.append((ORDER, " ".join(recipes.class_order(cls))))
-            node.add(*(issubclass(cls, abstract) for abstract in _ABSTRACT))
-
-    def _recipe(self, node: Node, value: Any) -> recipes.Recipe:
-        """It also covers what an installed class's pickling hooks leave out."""
-        recipe = recipes.whole_recipe(value)
-        if recipe[0] is makers.blank:
-            _, _, attributes, slots = recipe[2]
-            if "__doc__" in attributes:  # As wrappers copy it.
-                self._docstring(node, attributes.pop("__doc__"))
-            if packages.installed_name(type(value)):  # A hash that it keeps follows this process's hash seed.
-                attributes.pop("_hash", None), slots.pop("_hash", None)
-        return recipe

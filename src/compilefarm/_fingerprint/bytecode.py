@@ -21,7 +21,9 @@ _SIMPLE_LOADS = (*_CONSTANT, "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_COM
 _IDLE = ("FLAGS", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL")
 _CLASS_NOTES = ("__firstlineno__", "__static_attributes__")
 _SEES_VARIABLES = frozenset(["locals", "vars", "super", "eval", "exec", "breakpoint"])
-_PRIES = frozenset(["f_locals", "__self__", "__closure__", "__defaults__", "__wrapped__", "getclosurevars", "keywords"])
+_INTERNALS = frozenset(
+    ["f_locals", "__self__", "__closure__", "__defaults__", "__wrapped__", "getclosurevars", "keywords"]
+)
 _HAS_DOCSTRING = 0x4000000
 _OPS = dis.opname
 _OF_A_CONSTANT, _OF_A_VARIABLE = frozenset(dis.hasconst), frozenset(dis.haslocal + dis.hasfree)
@@ -279,8 +281,8 @@ def chains_of(code: CodeType, variable: str) -> frozenset[Chain]:
     return frozenset(_chains_by_variable(code).get(variable, ()))
 
 
-def pries(code: CodeType) -> bool:
-    return any(not _PRIES.isdisjoint((*body.co_names, *_strings(body))) for body in nested(code))
+def inspects_internals(code: CodeType) -> bool:
+    return any(not _INTERNALS.isdisjoint((*body.co_names, *_strings(body))) for body in nested(code))
 
 
 def _strings(code: CodeType) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from .bytecode import by_identity, nested
+from .._fingerprint.bytecode import by_identity, nested
 from .flow import ATTRIBUTE, Flow
 
 _MAKES_A_SET = ("union", "intersection", "difference", "symmetric_difference")

@@ -6,9 +6,10 @@ import os
 import types
 from typing import Any, NamedTuple
 
+from .._fingerprint import packages, recipes
+from .._fingerprint.bindings import ABSENT, Binding
 from .._process import raw_environment
-from . import memos, packages, recipes
-from .bindings import ABSENT, Binding
+from . import memos
 
 _BY_VALUE = (bool, int, float, complex, str, bytes)
 

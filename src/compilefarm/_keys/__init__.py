@@ -1,1 +1,0 @@
-"""Keys: what a job's executable depends on, found without tracing it."""

@@ -1,0 +1,69 @@
+"""JAX, NumPy and SciPy."""
+
+import importlib
+import sys
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from .._reasons import Code, Fallback
+from .rules import Rules, State
+
+# Every job runs these, and they keep much that changes from trace to trace. Their settings are in the context. So only
+# their code, their constants and their tables of code are compared with a worker's.
+CORE = "jax jaxlib numpy ml_dtypes opt_einsum"
+
+
+class _NumPy:
+    """Each setting is empty while it is as NumPy starts."""
+
+    _ERRORS: Any = MappingProxyType({"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"})
+    _PRINTING = MappingProxyType(
+        {"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False, "floatmode": "maxprec"}
+        | {"sign": "-", "nanstr": "nan", "infstr": "inf", "formatter": None}
+    )
+
+    @property
+    def print_options(self) -> dict[str, Any]:
+        """`jax.debug.print` captures them while tracing."""
+        options = np.get_printoptions().items()
+        return {name: value for name, value in options if self._PRINTING.get(name, value) != value}
+
+    @print_options.setter
+    def print_options(self, changed: dict[str, Any]) -> None:
+        np.set_printoptions(**{**self._PRINTING, **changed})
+
+    @property
+    def errors(self) -> dict[str, Any]:
+        changed = {name: how for name, how in np.geterr().items() if how != self._ERRORS[name]}
+        if {"call", "log"} & {*changed.values()}:
+            raise Fallback(Code.HANDLER, "a NumPy error callback")
+        return changed
+
+    @errors.setter
+    def errors(self, changed: dict[str, Any]) -> None:
+        np.seterr(**(self._ERRORS | changed))
+
+
+class _SciPy:
+    @property
+    def errors(self) -> dict[str, str]:
+        """What `scipy.special` does about each kind of error, where that is not the default."""
+        get = getattr(sys.modules.get("scipy.special"), "geterr", dict)
+        return {kind: how for kind, how in get().items() if how != ("raise" if kind == "memory" else "ignore")}
+
+    @errors.setter
+    def errors(self, changed: dict[str, str]) -> None:
+        usual = {kind: "raise" if kind == "memory" else "ignore" for kind in self.errors}
+        importlib.import_module("scipy.special").seterr(**(usual | changed))
+
+
+numpy, scipy = _NumPy(), _SciPy()
+
+RULES = Rules(
+    reviewed=f"{CORE} scipy",
+    bookkeeping={"jax": "compile_or_get_cached _all_registries _cpp_pjit _get_fastpath_data"},  # We replace three.
+    carried=tuple(State(__name__, path, True) for path in ("numpy.print_options", "numpy.errors", "scipy.errors")),
+    pure=f"{CORE} scipy",
+)

@@ -1,0 +1,100 @@
+"""Python and its standard library."""
+
+import _locale
+import sys
+from types import MappingProxyType
+from typing import Any
+
+from .rules import Rules, State
+
+# Every job runs these. Like JAX, they are compared with a worker's only by their code and their constants.
+CORE = "abc collections contextlib copy copyreg dataclasses enum functools itertools math operator re types typing"
+# What these hold belongs to one process. What tracing reads through them is recorded as it happens.
+MACHINERY = """
+    _thread asyncio atexit builtins compilefarm concurrent faulthandler gc importlib inspect io linecache logging
+    multiprocessing os pickle posix posixpath site subprocess sys tempfile threading tokenize traceback warnings
+    _py_warnings weakref _weakrefset zipimport
+"""
+# These ask for the time, the thread or the stack only to keep their own books, so their calls are not watched.
+SELF_CONTAINED = """
+    _collections_abc _py_warnings _weakrefset annotationlib concurrent importlib _frozen_importlib
+    _frozen_importlib_external inspect linecache logging queue reprlib threading tokenize warnings weakref
+"""
+# The exceptions: functions of those modules that hand such an answer to their caller.
+REVEALING = """
+    inspect:currentframe inspect:stack threading:active_count threading:current_thread threading:enumerate
+    threading:main_thread multiprocessing.process:current_process multiprocessing.process:parent_process
+"""
+# The exceptions among the native callables of the pure modules below.
+IMPURE = """
+    builtins.breakpoint builtins.input builtins.type.__subclasses__ datetime.date.fromtimestamp datetime.date.today
+    datetime.datetime.astimezone datetime.datetime.fromtimestamp datetime.datetime.now datetime.datetime.timestamp
+    datetime.datetime.today datetime.datetime.utcnow _io.TextIOWrapper.isatty _thread.get_ident _thread.get_native_id
+    _csv.field_size_limit _csv.register_dialect _codecs.register _codecs.register_error decimal.setcontext
+"""
+
+
+class _Settings:
+    """Those that the standard library keeps in native code. Each is empty while it is as Python starts."""
+
+    _DECIMAL: Any = MappingProxyType(
+        {"prec": 28, "rounding": "ROUND_HALF_EVEN", "Emin": -999999, "Emax": 999999, "clamp": 0}
+    )
+    _TRAPS = ("DivisionByZero", "InvalidOperation", "Overflow")
+
+    @property
+    def decimal_context(self) -> dict[str, Any]:
+        if "decimal" not in sys.modules:
+            return {}
+        context = sys.modules["decimal"].getcontext()
+        found = {
+            name: getattr(context, name) for name in self._DECIMAL if getattr(context, name) != self._DECIMAL[name]
+        }
+        traps = tuple(sorted(signal.__name__ for signal, is_on in context.traps.items() if is_on))
+        return found | ({} if traps == self._TRAPS else {"traps": traps})
+
+    @decimal_context.setter
+    def decimal_context(self, changed: dict[str, Any]) -> None:
+        import decimal
+
+        traps = [getattr(decimal, name) for name in changed.get("traps", self._TRAPS)]
+        decimal.setcontext(decimal.Context(**(self._DECIMAL | changed | {"traps": traps})))
+
+    @property
+    def locale(self) -> str:
+        return "" if (found := _locale.setlocale(_locale.LC_NUMERIC)) == "C" else found
+
+    @locale.setter
+    def locale(self, name: str) -> None:
+        _locale.setlocale(_locale.LC_NUMERIC, name or "C")
+
+
+python = _Settings()
+
+RULES = Rules(
+    reviewed=" ".join(sys.stdlib_module_names),
+    bookkeeping={
+        # For every package. Those of the last line are unittest's.
+        "": """
+            __doc__ __module__ __file__ __path__ __cached__ __loader__ __spec__ __builtins__ __warningregistry__
+            __slotnames__ __annotations__ __annotations_cache__ __annotate_func__ __static_attributes__ _abc_impl
+            __abstractmethods__ __dataclass_fields__ __dataclass_params__ __dict__ __weakref__ __orig_bases__
+            __parameters__ __classdictcell__ cache_token _hash
+            _classSetupFailed _class_cleanups tearDown_exceptions
+        """,
+        "typing": "_check_generic _collect_parameters",  # Importing typing_extensions replaces them.
+    },
+    carried=(State(__name__, "python.decimal_context", True), State(__name__, "python.locale", True)),
+    # Opening a file, listing a folder and starting a program raise audit events, by which they are recorded.
+    pure="""
+        _abc _ast _bisect _blake2 _bz2 _codecs _collections _contextvars _csv _datetime _decimal _functools _hashlib
+        _heapq _io _json _locale.localeconv _lzma _md5 _opcode _operator _pickle _queue _random _sha1 _sha2 _sha256
+        _sha3 _sha512 _sre _stat _statistics _string _struct _symtable _thread _tokenize _typing _warnings _weakref
+        array ast binascii builtins cmath collections datetime decimal functools io itertools marshal math operator
+        pyexpat re string types typing unicodedata weakref xml _elementtree zlib _zstd time.sleep time.struct_time
+        posix.DirEntry posix.ScandirIterator posix._path_normpath posix._path_splitroot_ex posix.close posix.fspath
+        posix.fstat posix.listdir posix.mkdir posix.remove posix.rename posix.replace posix.rmdir posix.unlink
+        posix.putenv posix.unsetenv posix.strerror sys.audit sys.exc_info sys.exception sys.getdefaultencoding
+        sys.getfilesystemencodeerrors sys.getfilesystemencoding sys.getrecursionlimit sys.getsizeof sys.intern
+    """,
+)
