@@ -1,6 +1,8 @@
 """The errors that cross package boundaries."""
 
-from collections.abc import Hashable, Mapping
+import contextlib
+import logging
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 _MOST_LISTED = 10
@@ -32,6 +34,19 @@ def summary(error: BaseException) -> str:
     """An exception in one line."""
     first = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first}" if first else type(error).__name__
+
+
+def log_ignored(doing: str) -> None:
+    """For a catch that has to be broad: the exception being handled is kept in the debug log."""
+    logging.getLogger("compilefarm").debug("ignored an error in %s", doing, exc_info=True)
+
+
+@contextlib.contextmanager
+def ignoring_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        log_ignored(doing)
 
 
 def summarise(arguments: Mapping[str, str], most: int = 8) -> str:

@@ -28,6 +28,7 @@ _FROZEN = {
     "_jax.objects": "make_array make_jit make_keys make_option make_traceback make_tree "
     "RecordedTraceback set_attributes",
     "_jax.devices": "at client",
+    "_libraries.equinox": "Stack",
     "_jax.signature": "Leaf Signature Static",
     "_jax.executable": "Wiring",
 }

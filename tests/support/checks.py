@@ -1,11 +1,11 @@
 """Assertions for tests and for the programs that they run. None of them takes compilefarm's word for anything."""
 
 import contextlib
-import os
 
 import jax
 import numpy as np
 import pytest
+from tracers import sign as sign
 
 x = np.array([1, 2, 3], np.float32)
 _compiles = []
@@ -52,12 +52,6 @@ def no_jax_compiles():
     count = len(_compiles)
     yield
     assert len(_compiles) == count, "JAX compiled something in this process"
-
-
-def sign(log="tracers"):
-    """Leave this process's id in a file, to show who traced a function."""
-    with open(log, "a") as file:
-        print(os.getpid(), file=file)
 
 
 def signers(log="tracers"):

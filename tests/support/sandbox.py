@@ -11,6 +11,7 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 FOUR_CPUS = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+PYTEST = ("-m", "pytest", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "-p", "no:jaxtyping")
 PRELUDE = """\
 import os, sys, time
 import jax, jax.numpy as jnp, numpy as np
@@ -40,6 +41,7 @@ class Sandbox:
         path = [ROOT / "tests" / "support", ROOT / "scripts", *filter(None, [os.environ.get("PYTHONPATH")])]
         return {
             **inherited,
+            "COMPILEFARM_TRUST": "tracers",
             "COMPILEFARM_CACHE": str(self.cache),
             "JAX_PLATFORMS": "cpu",
             "PYTHONDONTWRITEBYTECODE": "1",

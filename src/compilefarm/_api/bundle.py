@@ -18,11 +18,11 @@ from .._executors.pool import WorkerPool
 from .._fingerprint import wrappers
 from .._fingerprint.target import is_ours, target
 from .._jax import capabilities, context, objects, portable
-from .._jax.context import Context
+from .._jax.context import Context, new_epoch
 from .._jax.signature import parameter_defaults, parameter_names
 from .._reasons import Fallback
 from .._shipping import pickler
-from .._steps.trace import gives, trace_afresh
+from .._steps.trace import gives, trace_request
 from .._steps.values import Artifact, Policy, Stopwatch
 from .._storage import verdicts
 from .._storage.entry import Entry
@@ -150,7 +150,9 @@ def _export(function: Function[..., Any], _: str, described: Any, members: dict[
         with request.context.applied(), context.tracing_in(context.new_epoch()):
             with wrappers.around_a_trace(request.jitted):
                 exported = portable.export(request.jitted, request.signature, convention.devices[0].platform)
-            if can_change and not gives(trace_afresh(request, Stopwatch()), result.artifact.program_key, convention):
+            if can_change and not gives(
+                trace_request(request, new_epoch(), Stopwatch()), result.artifact.program_key, convention
+            ):
                 raise ValueError("tracing it now gives another program than the one compiled. Compile it again first.")
         members[f"{entry['files']}.stablehlo"] = exported
     return described

@@ -133,14 +133,14 @@ class _Hook:
 hook = _Hook()
 
 
-def enable(cache: CacheOption = None, *, retrace: "Retrace" = "always") -> None:
+def enable(cache: CacheOption = None, *, retrace: "Retrace | None" = None) -> None:
     """Send this process's plain `jax.jit` and eager compiles through the cache.
 
     `cache` is as in `compile_all`. With `retrace="auto"`, a later run skips their traces too, and "verify" checks that
-    it could. A later call can give another folder, False to stop, or "auto" or "verify".
+    it could. It starts as "always". A later call can give another folder, False to stop, or another `retrace`.
     """
+    store, retrace = hook.store, hook.retrace if retrace is None else retrace
     check_choice("retrace", retrace, RETRACE_MODES)
-    store, retrace = hook.store, hook.retrace if retrace == "always" else retrace
     if cache is not None or store is None or store.folder is None:
         folder = resolve_folder(cache)
         store = store if store and store.folder == folder else Store(folder)

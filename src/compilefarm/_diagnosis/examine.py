@@ -12,11 +12,12 @@ from .._driver.job import Job
 from .._driver.pipeline import Plan, Progress
 from .._executors.pool import WorkerPool
 from .._fingerprint import packages
-from .._jax import census
+from .._guards.guard import Evidence
+from .._jax import census, context
 from .._jax.census import Census
-from .._reasons import Code, Fallback, Reason
-from .._steps.trace import trace_afresh
-from .._steps.values import Evidence, Request, Result
+from .._reasons import Fallback
+from .._steps.trace import trace_request
+from .._steps.values import Request, Result
 
 
 class Finding(NamedTuple):
@@ -56,14 +57,12 @@ def _judge(batch: Batch, plan: Plan, evidence: Evidence, result: Result) -> Resu
         effects.require_alike(evidence, plan.keyed.snapshot.fingerprint, batch.checker, batch.page_reader(plan.request))
     except Fallback as fallback:
         return result._replace(route="local", reason=fallback.reason)
-    if evidence.unrepeatable:
-        return result._replace(route="worker", reason=Reason(Code.UNREPEATABLE, evidence.unrepeatable))
     return result
 
 
 def _count_here(plan: Plan) -> Census:
     request, traced = plan.request, None
     with contextlib.suppress(Fallback):
-        traced = request.signature and trace_afresh(request, plan.watch, lower=False)
+        traced = request.signature and trace_request(request, context.new_epoch(), plan.watch, lower=False)
     traced = traced or request.jitted.trace(*request.example.args, **request.example.kwargs)
     return census.take(traced, packages.is_users_file)

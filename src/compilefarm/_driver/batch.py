@@ -14,13 +14,14 @@ from .._executors.pool import PoolClosed, WorkerPool
 from .._executors.scheduler import Urgency
 from .._fingerprint.snapshot import Observer
 from .._guards import writes
-from .._guards.dependencies import Checker, random_states
+from .._guards.check import Checker
+from .._guards.outside import random_states
 from .._jax import capabilities
 from .._jax.program import Lowering
 from .._reasons import Code, Fallback, Reason
 from .._steps.key import key
 from .._steps.look_up import look_up
-from .._steps.trace import trace_afresh
+from .._steps.trace import new_object_in, trace_request
 from .._steps.values import Found, Policy, Request, Stopwatch
 from .._storage import functions
 from .._storage.store import WRITES_PER_TRIM, CacheOption, Store, resolve_folder
@@ -31,7 +32,7 @@ from .job import Job
 from .pipeline import Plan, Progress
 
 _TICK = 0.5
-_WRITABLE = ("variable:", "environment:", "file:", "exists:")
+_WRITABLE = ("variable", "environment", "file", "exists")  # The kinds of guard that an earlier job can break.
 _LARGE = 1 << 14  # Bytes, compressed. Loading a smaller program beside Python code only fights for the GIL.
 
 
@@ -44,6 +45,7 @@ class Purpose(NamedTuple):
     # If set, compiling is forbidden. It turns the reason why a job would have to into the error.
     forbid: Callable[[str], Exception] | None = None
     only_counts: bool = False  # Workers take a census of each trace, hits included, and go no further.
+    is_for_plain_jit: bool = False  # JAX serves the call. A worker traces it too, in silence, for a certificate.
 
     @property
     def writes_per_trim(self) -> int:
@@ -60,18 +62,20 @@ class Batch:
         pool: WorkerPool,
         purpose: Purpose,
         course: Callable[["Batch", Job, Plan], Course] = pipeline.course,
+        store: Store | None = None,
+        pages: functions.Pages | None = None,
     ) -> None:
         self.jobs, self.pool, self.purpose, self._course = jobs, pool, purpose, course
         self._checker: Checker | None = Checker()
-        self.random_states = random_states() if purpose.background else None
+        self.random_states = random_states() if purpose.background and purpose.loads else None
         self.absent: frozenset[str] = frozenset()
         self.went_to_workers = self.may_change_objects = self._has_worked_ahead = False
-        self.pages = functions.Pages()
+        self.pages = functions.Pages() if pages is None else pages
         self._changes, self._written = 0, list[Any]()
-        self._epochs = Epochs(is_shared=len(jobs) > 1)
+        self._epochs = Epochs()
         self._observer: Observer | None = None
         self._driver = Driver(jobs, purpose.background)
-        self._stores: dict[CacheOption, Store] = {}
+        self._stores: dict[CacheOption, Store] = {jobs[0].request.policy.cache: store} if store else {}
         self._warnings: collections.deque[Callable[[], None]] = collections.deque()
 
     @property
@@ -104,7 +108,7 @@ class Batch:
             plans[job] = plan = self._plan(job.request, observer, may_fetch=True)
             all_hit &= bool(plan.found) and plan.request.policy.retrace == "auto"
             self.may_change_objects |= not all_hit
-            if all_hit and plan.found and plan.found.evidence.has_writes and self.purpose.loads:
+            if all_hit and plan.found and plan.found.evidence.written and self.purpose.loads:
                 # The later jobs are keyed on what it writes.
                 self._start(plans)
                 self._wait_for(list(plans))
@@ -163,9 +167,9 @@ class Batch:
         obstacle = self.pool.why_no_workers or capabilities.lacking("jit_hook")
         if not obstacle and not self.purpose.forbid:
             self.pool.warm_up()
-            return plan._replace(reason=found)
-        last = None if found else history.recall(store, request)
-        missed = history.explain(last, history.labelled_parts(request, keyed)) if last else found
+            return plan._replace(reason=found.reason)
+        last = None if found.reason else history.recall(store, request)
+        missed = history.explain(last, history.labelled_parts(request, keyed)) if last else found.reason
         return plan._replace(keyed=None, reason=(obstacle or Reason(Code.NOT_CACHED))._replace(missed=missed))
 
     def _is_for_a_worker(self, plan: Plan) -> bool:
@@ -197,11 +201,18 @@ class Batch:
 
     # The caller's objects. These run on the caller's thread, in the order of the jobs.
 
-    def trace_here(self, plan: Plan) -> Lowering:
+    def trace_here(self, plan: Plan, reason: Reason | None) -> tuple[Lowering, list[writes.Write]]:
+        """With what the trace wrote, if it is to be certified."""
         self._note_change()
-        with self._epochs.of(plan.request) as epoch:
-            lowering: Lowering = trace_afresh(plan.request, plan.watch, epoch=epoch)
-        return lowering
+        request = plan.request
+        if not reason or reason.code is not Code.NEW_OBJECT:
+            keyed = writes.Journal(plan.keyed.objects) if plan.keyed and plan.order and plan.order.only_lowers else None
+            with self._epochs.of(request) as (epoch, journal):
+                lowering: Lowering = trace_request(request, epoch, plan.watch)
+                if not new_object_in(lowering.traced_half().out_tree, journal.objects):
+                    return lowering, keyed.writes() if keyed else []
+                journal.take_back()
+        return trace_request(request, None, plan.watch), []
 
     def replay(self, made: list[Any]) -> None:
         if made:
@@ -225,9 +236,9 @@ class Batch:
         with contextlib.suppress(Fallback):
             now = key(plan.request._replace(policy=Policy()), self._observing(plan.request))
             is_same = now.snapshot.digest == plan.keyed.snapshot.digest
-            read = found.evidence.dependencies if found else {}
-            given = {name: value for name, value in read.items() if name.startswith(_WRITABLE)}
-            return not is_same or bool(self.checker.broken(given, now.snapshot.fingerprint))
+            return not is_same or bool(
+                found and self.checker.check(found.evidence, now.snapshot.fingerprint, None, _WRITABLE)
+            )
         return True
 
     def _observing(self, request: Request) -> Observer:

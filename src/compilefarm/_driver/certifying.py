@@ -1,127 +1,82 @@
-"""Workers that trace, in the background and in silence, what plain JAX is tracing in the caller."""
+"""Sends each call that plain JAX is tracing through the pipeline too, in the background, for a worker's certificate."""
 
 import atexit
 import contextlib
-import functools
+import dataclasses
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 
+from .._errors import ignoring_errors
 from .._executors import resources
 from .._executors.host import Host
-from .._executors.machines import WorkerSlot
-from .._executors.messages import Lowered, Outcome, Raised, Refused, Task
 from .._executors.pool import WorkerPool
-from .._executors.scheduler import Needs, Urgency
-from .._executors.tasks import TaskBuilder, lowering_only
+from .._executors.scheduler import Urgency
+from .._executors.tasks import TaskBuilder
 from .._fingerprint import packages
 from .._fingerprint.snapshot import Observer
-from .._guards.installed import Page
+from .._guards.guard import Guard
 from .._reasons import Code, Fallback, Reason
-from .._steps.certify import CompiledHere, certified
-from .._steps.publish import publish, publish_refusal
-from .._steps.values import Keyed, Request
+from .._steps.certify import CompiledHere
+from .._steps.values import Keyed, Result
 from .._storage import functions
-from .._storage.entry import Entry
 from .._storage.store import Store
-from . import progress
-from .pipeline import REMEMBERED
+from . import pipeline, progress
+from .batch import Batch, Purpose
+from .job import Job
+from .orders import with_orders
+from .pipeline import Plan, Progress
 
+_PURPOSE = Purpose(background=True, loads=False, urgency=Urgency.AHEAD, is_for_plain_jit=True)
 _LINGER = 60
 _PATIENCE = 30  # Seconds that exit waits for a worker, besides a multiple of what the traces took in the caller.
 
 
-class _Readings:
-    """The installed state that a worker has read. It counts against all its later jobs, if the caller's differs."""
-
-    def __init__(self) -> None:
-        self.differing: set[str] = set()  # As dependencies.
-        self.pages: Sequence[Entry] = ()
-        self._decode = functools.cache(Page.decode)
-
-    def is_tainted(self) -> bool:
-        states = [state.split(":", 3)[1:] for state in self.differing.copy()]
-        pages = (self._decode(entry.body()).sketches for entry in self.pages if states)
-        return any(name in page.get((module, path), ()) for page in pages for module, path, name in states)
-
-
 class Certification:
-    """One function key. Whichever of its two traces ends last decides what is published."""
+    """One function key. Whichever of its two traces ends last decides what is stored."""
 
-    needs = Needs(urgency=Urgency.AHEAD)
-
-    def __init__(self, certifier: "Certifier", task: Task, keyed: Keyed, is_fresh: bool, store: Store) -> None:
-        self._certifier, self._task, self._is_fresh, self._store = certifier, task, is_fresh, store
-        self._readings = certifier.readings[keyed.snapshot.fingerprint.is_jaxs_own]
-        self._key, self._name, self._parts = keyed.key, task.name, keyed.snapshot.parts
-        self.future: Future[Outcome]
+    def __init__(self, certifier: "Certifier", batch: Batch, plan: Plan) -> None:
+        self._certifier, self._batch, self._plan = certifier, batch, plan
+        self._answer = batch.dispatch(None, plan, Progress(Result(plan.request.label)))
+        self.missed = plan.reason
         self.done: Future[Reason | None] = Future()  # With why the key was not certified.
         self.seconds = 0.0  # That the caller took to trace.
 
-    def attempt(self, slot: WorkerSlot) -> Outcome:
-        task = self._task
-        del self._task  # It holds copies of the function's arrays.
-        outcome = slot.run(task, lambda stage: None, self._is_fresh or self._readings.is_tainted())
-        self._certifier.pages.update(getattr(outcome, "pages", {}))
-        if isinstance(outcome, Lowered):
-            self._readings.pages = [self._certifier.pages[name] for name in outcome.evidence.pages]
-        return outcome
-
-    def compare(self, here: CompiledHere, written: frozenset[str], on_difference: Callable[[], None]) -> None:
-        def conclude(future: "Future[Outcome]") -> None:
+    def compare(self, here: CompiledHere, on_difference: Callable[[], None]) -> None:
+        def conclude(answer: "Future[Progress]") -> None:
+            assert self._plan.keyed
             reason: Reason | None = Reason(Code.WORKER_FAILED, "did not finish")
-            with contextlib.suppress(Exception, futures.CancelledError), self._certifier.publishing:
-                reason = self._conclude(future.result(), here, written)
+            with self._certifier.publishing, ignoring_errors("certifying a key"):
+                if self._plan.keyed.key in self._certifier.withdrawn:
+                    reason = Reason(Code.TRACE_REUSED)
+                elif not answer.cancelled():
+                    reason = pipeline.certify(self._batch, self._plan, answer.result(), here)
             if reason and reason.code is Code.TRACES_DIFFER:
                 on_difference()
-            self.done.set_result(reason)
+            self.end(reason)
 
-        self.future.add_done_callback(conclude)
+        self._answer.add_done_callback(conclude)
 
-    def drop(self) -> None:
-        """It is left to finish if it has begun, since stopping it would cost its worker."""
-        self.done.set_result(None)
-
-    def _conclude(self, outcome: Outcome, here: CompiledHere, written: frozenset[str]) -> Reason | None:
-        dependencies: dict[str, str] | None = None
-        match outcome:
-            case _ if self._key in self._certifier.withdrawn:
-                return Reason(Code.TRACE_REUSED)
-            case Lowered() if outcome.evidence.unrepeatable:
-                reason = Reason(Code.UNREPEATABLE, outcome.evidence.unrepeatable)
-                dependencies = outcome.evidence.dependencies
-            case Lowered(certificate):
-                if certificate.written <= written and (found := certified(certificate, here)):
-                    self._certifier.pages.put(certificate.evidence.pages, self._store)
-                    publish(self._key, self._name, found, self._store)
-                    return None
-                reason, dependencies = Reason(Code.TRACES_DIFFER), certificate.evidence.dependencies
-            case Refused():
-                reason = outcome.explained(self._parts)
-                dependencies = outcome.dependencies if reason.code in REMEMBERED else None
-            case Raised():
-                reason, dependencies = Reason(Code.RAISED, outcome.summary), outcome.evidence.dependencies
-            case _:
-                reason, dependencies = Reason(Code.WORKER_FAILED, "died while it traced"), {}
-        if dependencies is not None:
-            publish_refusal(self._key, self._name, reason, dependencies, self._store)
-        return reason
+    def end(self, reason: Reason | None = None) -> None:
+        """A trace that has begun is left to finish, since stopping it would cost its worker."""
+        del self._batch, self._plan, self._answer  # They hold the user's objects.
+        self.done.set_result(reason)
 
 
 class Certifier:
     """It has two workers, so that the evidence for JAX's own operations holds no library's state."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Store) -> None:
         host, workers = Host(is_silent=True), resources.requested_workers(None)
         self._pools = {own: WorkerPool(0 if workers == 0 else 1, _LINGER, host=host) for own in (False, True)}
+        self._store, self._pages = store, functions.Pages()
         self._builder: TaskBuilder | None = None
         self._reached: frozenset[str] = frozenset()
+        self._differing: frozenset[str] = frozenset()  # The subjects of installed state that is not as workers have it.
         self._pending: set[Certification] = set()
-        self.pages = functions.Pages()
-        self.readings = {own: _Readings() for own in self._pools}
         self.withdrawn: set[str] = set()
         self.publishing = threading.Lock()
         atexit.register(self.finish)  # It runs before the pools are closed, since they registered first.
@@ -130,21 +85,26 @@ class Certifier:
     def is_usable(self) -> bool:
         return self._pools[True].is_usable
 
-    def start(self, request: Request, keyed: Keyed, observer: Observer, store: Store, state: str) -> Certification:
-        """The worker will not have read `state`, if that is given. Raises `Fallback` if the job cannot go to one."""
-        fingerprint = keyed.snapshot.fingerprint
-        pool = self._pools[fingerprint.is_jaxs_own]
+    def start(self, plan: Plan, observer: Observer, differing: Guard | None) -> Certification:
+        """No earlier job of the worker's will have read `differing`. Raises `Fallback` if the job cannot go to one."""
+        assert plan.keyed
+        pool, job = self._pools[plan.keyed.snapshot.fingerprint.is_jaxs_own], Job.of(plan.request)
         if obstacle := pool.why_none_here:
             raise Fallback(*obstacle)
         pool.keep_fork_server()
-        if state:
-            self.readings[fingerprint.is_jaxs_own].differing.add(state)
+        self._differing |= {differing.subject} if differing else set()
+        batch = Batch([job], pool, _PURPOSE, store=self._store, pages=self._pages)
         builder = self._builder = TaskBuilder(observer, background=True, keep=True, earlier=self._builder)
-        task, _ = builder.task(request, keyed, builder.parcel([(request, keyed)]), 0, None, only_counts=False)
+        wants_a_new_worker = self._needs_a_new_worker(plan.keyed)
+        plan = with_orders(batch, observer, {job: plan}, builder)[job]
         builder.let_go()
-        task = lowering_only(task, is_silent=True)
-        certification = Certification(self, task, keyed, self._needs_a_new_worker(keyed), store)
-        certification.future = pool.submit(certification)
+        if not plan.order:
+            assert plan.reason
+            pipeline.remember(batch, plan, Progress(Result(plan.request.label, reason=plan.reason)))
+            raise Fallback(*plan.reason)
+        task = dataclasses.replace(plan.order.task, avoided=self._differing)
+        order = plan.order._replace(task=task, wants_a_new_worker=wants_a_new_worker)
+        certification = Certification(self, batch, plan._replace(order=order))
         self._pending.add(certification)
         certification.done.add_done_callback(lambda _: self._pending.discard(certification))
         return certification

@@ -11,12 +11,13 @@ from .._executors.host import HostSlot
 from .._executors.machines import WorkerSlot
 from .._executors.messages import Built, Counted, Died, Lost, Lowered, Offer, Outcome, Raised, Refused, TimedOut, Wants
 from .._executors.pool import Next
+from .._guards.guard import Evidence, Guard
 from .._reasons import Code, Fallback, Reason
 from .._shipping import pickler
 from .._shipping.unpickling import UnpickleContext
+from .._steps.accept import accept
 from .._steps.look_up import look_up
-from .._steps.publish import publish, publish_refusal
-from .._steps.values import Evidence, Found, Result, Span
+from .._steps.values import Found, Result, Span
 from .._storage import programs
 from .._storage.sizes import format_size
 from . import history
@@ -65,7 +66,7 @@ class Dispatch:
     def _may_look_again(self) -> bool:
         """An entry that was passed over for its state would be found again here, where that cannot be checked."""
         reason = self._progress.result.reason
-        is_suspect = self._has_killed_a_worker or self._wants_a_new_worker
+        is_suspect = self._has_killed_a_worker or self._task.avoided
         return not is_suspect and not (reason and reason.code in (Code.STATE_CHANGED, Code.EVICTED))
 
     def _built_meanwhile(self) -> Progress | None:
@@ -101,10 +102,8 @@ class Dispatch:
                 return True
             case Refused():
                 doubt = Reason(Code.MACHINE_REFUSED, machine, str(outcome.explained(self._keyed.snapshot.parts)))
-            case Built() if unseen := outcome.evidence.unrepeatable:
-                doubt = Reason(Code.MACHINE_UNSEEN, unseen, machine)
             case Built() | Raised() if differing := self._not_the_same(outcome.evidence):
-                doubt = Reason(Code.MACHINE_DIFFERS, differing, machine)
+                doubt = Reason(Code.MACHINE_DIFFERS, str(differing), machine)
             case _:
                 return False
         if self._batch.pool.why_none_here:
@@ -112,8 +111,8 @@ class Dispatch:
         self._progress, self.needs = self._with(reason=doubt), self.needs._replace(kind=None)
         return True
 
-    def _not_the_same(self, evidence: Evidence) -> str | None:
-        return self._batch.checker.broken(evidence.dependencies, self._keyed.snapshot.fingerprint)
+    def _not_the_same(self, evidence: Evidence) -> Guard | None:
+        return self._batch.checker.check(evidence, self._keyed.snapshot.fingerprint)
 
     def _note_stage(self, stage: str) -> None:
         self._began = self._began or time.perf_counter()
@@ -148,12 +147,12 @@ class Dispatch:
             case Refused():
                 progress = self._hand_back(outcome.explained(self._keyed.snapshot.parts))
                 is_compiled = progress.is_compiled or outcome.compiled
-                return progress._replace(is_compiled=is_compiled, dependencies=outcome.dependencies)
+                return progress._replace(is_compiled=is_compiled, evidence=outcome.evidence)
             case Raised(would_harm_the_caller=True):
                 return self._with(error=self._error(outcome))
             case Raised():
                 progress = self._hand_back(Reason(Code.RAISED, outcome.summary), self._error(outcome))
-                return progress._replace(dependencies=outcome.evidence.dependencies)
+                return progress._replace(evidence=outcome.evidence)
             case Died(how, stage, memory):
                 remedy = "Try workers=1, or more memory." if "SIGKILL" in how else "Plain jax.jit may crash on it too."
                 size = f" at {format_size(memory)}" if memory else ""
@@ -172,19 +171,13 @@ class Dispatch:
                 f"{self._request.label}: it killed a worker, so it will not be tried in this process, and {reason}."
             )
             return self._with(reason=reason, error=raised or RuntimeError(message))
-        return self._with(reason=reason)._replace(raised=raised, dependencies=None)
+        return self._with(reason=reason)._replace(raised=raised, evidence=None)
 
     def _accept(self, built: Built) -> Progress:
         (artifact, evidence), key, label = built[:2], self._keyed.key, self._request.label
         found, progress = Found(artifact, evidence), self._with(peak_memory=built.peak_memory)
         self._store.complaints |= dict.fromkeys(built.complaints)
-        if evidence.unrepeatable:
-            reason = Reason(Code.UNREPEATABLE, evidence.unrepeatable)
-            progress = self._with(peak_memory=built.peak_memory, reason=reason)
-            publish_refusal(key, label, reason, evidence.dependencies, self._store)
-        else:
-            self._batch.pages.put(evidence.pages, self._store)
-            publish(key, label, found, self._store)
+        accept(evidence, key, label, self._store, artifact, self._batch.pages)
         if self._parts:
             seconds = artifact.program.header["seconds"] + evidence.seconds
             history.remember(self._store, self._request, history.Build(self._parts, seconds, built.peak_memory))

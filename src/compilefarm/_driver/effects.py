@@ -4,57 +4,47 @@ import contextlib
 import re
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from .._errors import summary
 from .._files import OUR_FOLDER
+from .._fingerprint import packages
 from .._fingerprint.walk import Fingerprint
-from .._guards.dependencies import Checker
+from .._guards.check import Checker, PageReader
+from .._guards.guard import INSTALLED, Evidence, Guard
 from .._reasons import Code, Fallback
-from .._steps.values import Evidence
 
 _shown: dict[str, Any] = {}  # By file, what Python keeps in order to show a warning only once.
 
 
-class Differs(Fallback):
-    """With what a remembered refusal should depend on, and the package at fault if it is installed state."""
+# A worker on this machine shares the caller's files and is given its environment, so few kinds of guard can differ.
+BEFORE_LOADING, OF_THE_PROCESS = ("module",), ("memo", "unkeyed")  # Loading may import modules.
 
-    dependencies: dict[str, str]
-    package: str | None = None
+
+class Differs(Fallback):
+    guard: Guard  # As it is found here.
 
 
 def require_alike(
-    evidence: Evidence, fingerprint: Fingerprint, checker: Checker, read_page: Callable[[str], bytes | None]
+    evidence: Evidence,
+    fingerprint: Fingerprint,
+    checker: Checker,
+    read_page: PageReader | None,
+    kinds: tuple[str, ...] = OF_THE_PROCESS,
 ) -> None:
     """Raises `Differs` if the worker read something that is not the same here."""
-    dependencies = evidence.dependencies
-    _require_held(("memo:", "aside:"), dependencies, fingerprint, checker)
     try:
-        difference = checker.state(evidence.pages, read_page, fingerprint)
+        broken = checker.check(evidence, fingerprint, read_page, kinds)
     except LookupError:
         raise Fallback(Code.EVICTED) from None
-    if difference:
-        differs = Differs(Code.STATE_DIFFERS, difference.label)
-        differs.dependencies = dependencies | {difference.dependency: checker.find(difference.dependency, fingerprint)}
-        differs.package = difference.holder[0].partition(".")[0]
+    if broken:
+        differs = Differs(Code.STATE_DIFFERS if broken.kind in INSTALLED else Code.WORKER_DIFFERS, str(broken))
+        differs.guard = broken
         raise differs
 
 
-def require_same_modules(evidence: Evidence, fingerprint: Fingerprint, checker: Checker) -> None:
-    """Before loading, which may import them."""
-    _require_held(("module:",), evidence.dependencies, fingerprint, checker)
-
-
-def _require_held(
-    kinds: tuple[str, ...], dependencies: dict[str, str], fingerprint: Fingerprint, checker: Checker
-) -> None:
-    """A worker on this machine shares the caller's files and is given its environment, so few kinds can differ."""
-    for name in [name for name in dependencies if name.startswith(kinds)]:
-        if broken := checker.broken({name: dependencies[name]}, fingerprint):
-            differs = Differs(Code.WORKER_DIFFERS, broken)
-            differs.dependencies = dependencies | {name: checker.find(name, fingerprint)}
-            raise differs
+def refused(evidence: Evidence, fallback: Fallback) -> Evidence:
+    return evidence.refused(fallback.reason, *([fallback.guard] if isinstance(fallback, Differs) else []))
 
 
 def warn_again(evidence: Evidence, objects: list[Any]) -> None:
@@ -85,9 +75,7 @@ def would_be_heard(evidence: Evidence, objects: list[Any]) -> bool:
 
 
 def _category(module: str, path: str) -> Any:
-    from .._fingerprint import packages
-
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(ImportError, AttributeError):
         return packages.lookup(module, path)
     return UserWarning
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._errors import ignoring_errors
 from .._fingerprint.narrowing import KeyGraph
 from .._fingerprint.nodes import Node
 from .._guards.writes import Journal
@@ -20,7 +21,7 @@ class _Reach(KeyGraph):
         if isinstance(value, np.ndarray) or objects.is_array(value):
             node.tracked = False
         else:
-            with contextlib.suppress(Exception):
+            with ignoring_errors("describing an object"):
                 super()._describe(node, value)
 
     def objects(self, *roots: Any) -> list[Any]:
@@ -36,23 +37,22 @@ class _Reach(KeyGraph):
 class Epochs:
     """Jobs share an epoch, which can halve their tracing, until one writes something that may outdate a trace."""
 
-    def __init__(self, is_shared: bool) -> None:
-        self._is_shared = is_shared
+    def __init__(self) -> None:
         self.begin()
 
     def begin(self) -> None:
         self._epoch, self._calls, self._reach = context.new_epoch(), set[Any](), _Reach(narrows=False)
 
     @contextlib.contextmanager
-    def of(self, request: Request) -> Iterator[int]:
+    def of(self, request: Request) -> Iterator[tuple[int, Journal]]:
         """A repeated job shares nothing, since both would compile one lowering at once."""
         function = objects.function_of(request.jitted)
         if (id(function), request.signature) in self._calls:
             self.begin()
         self._calls.add((id(function), request.signature))
-        journal = Journal(self._reach.objects(function, request.signature)) if self._is_shared else None
+        journal = Journal(self._reach.objects(function, request.signature))
         try:
-            yield self._epoch
+            yield self._epoch, journal
         finally:
-            if journal is None or journal.writes():
+            if journal.writes():
                 self.begin()

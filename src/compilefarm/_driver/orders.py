@@ -29,18 +29,20 @@ class Order(NamedTuple):
     def only_lowers(self) -> bool:
         return bool(self.task.startup.platform)
 
-    def without_devices(self) -> "Order":
+    def without_devices(self, is_silent: bool = False) -> "Order":
         needs = self.needs._replace(gpus=frozenset(), kind=None)
-        return self._replace(task=lowering_only(self.task), needs=needs)
+        return self._replace(task=lowering_only(self.task, is_silent), needs=needs)
 
 
-def with_orders(batch: "Batch", observer: Observer, plans: dict[Job, Plan]) -> dict[Job, Plan]:
+def with_orders(
+    batch: "Batch", observer: Observer, plans: dict[Job, Plan], given: TaskBuilder | None = None
+) -> dict[Job, Plan]:
     """A function is pickled once for all its jobs. A job that cannot travel gets the reason, and no order."""
     purpose, by_function = batch.purpose, defaultdict(list)
     for job in plans:
         by_function[id(job.request.jitted)].append(job)
     keep = purpose.background or any(plan.request.policy.retrace == "verify" for plan in plans.values())
-    builder = functools.cache(lambda: TaskBuilder(observer, purpose.background, keep))
+    builder = functools.cache(lambda: given or TaskBuilder(observer, purpose.background, keep))
     here = startups.why_compile_here(batch.pool.has_cluster)
     groups, ordered = list(by_function.values()), {}
     for group in groups:
@@ -58,13 +60,16 @@ def with_orders(batch: "Batch", observer: Observer, plans: dict[Job, Plan]) -> d
             store = batch.store(request)
             task, gpus = builder().task(request, keyed, parcel, index, store.root and store.folder, purpose.only_counts)
             needs = Needs(memory=resources.WORKER_MEMORY, gpus=gpus, urgency=purpose.urgency, kind=task.kind)
-            parts = history.labelled_parts(request, keyed) if store.root else {}
-            if last := history.recall(store, request):
+            is_eager = purpose.is_for_plain_jit and keyed.snapshot.fingerprint.is_jaxs_own  # Nobody edits those.
+            parts = history.labelled_parts(request, keyed) if store.root and not is_eager else {}
+            if last := (history.recall(store, request) if parts else None):
                 needs = needs._replace(seconds=last.seconds, memory=last.memory)
             if not found and not reason:
                 reason = history.explain(last, parts) if store.root else Reason(Code.NO_CACHE)
             order = Order(dataclasses.replace(task, asks_for_programs=True) if store.has_remote else task, needs, parts)
-            if here:
+            if purpose.is_for_plain_jit:  # In the order of the calls, whatever they took before.
+                order = order._replace(needs=Needs(urgency=purpose.urgency)).without_devices(is_silent=True)
+            elif here:
                 order, reason = order.without_devices(), reason and here._replace(missed=reason)
             ordered[job] = plans[job]._replace(order=order, reason=reason)
     return ordered

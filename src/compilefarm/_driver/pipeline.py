@@ -1,25 +1,30 @@
 """A job's course through the steps. Its route is read off from where they ran. See docs/architecture.md."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Generator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._errors import ignoring_errors
 from .._executors.pool import PoolClosed
 from .._executors.threads import compilers, loaders
 from .._fingerprint import packages
 from .._fingerprint.parts import differences
 from .._fingerprint.snapshot import Observer
-from .._guards import dependencies
+from .._guards import copies, outside
+from .._guards.check import Checker
+from .._guards.guard import Evidence
+from .._guards.writes import Write
 from .._jax.executable import Executable
 from .._jax.program import Lowering
 from .._reasons import Code, Fallback, Reason
 from .._shipping.unpickling import NeedsAClass
+from .._steps.accept import accept
 from .._steps.certify import CompiledHere, certified
 from .._steps.compile import compile
 from .._steps.load import Loaded, load
-from .._steps.publish import publish, publish_refusal
 from .._steps.trace import gives
 from .._steps.values import Artifact, Certificate, Found, Keyed, Request, Result, Route, Stopwatch
 from .._storage import programs
@@ -32,13 +37,6 @@ if TYPE_CHECKING:
     from .orders import Order
 
 _Part = Generator[Here | Elsewhere, Any, Any]
-
-# A job that went local for one of these reasons would do so again, after wasting a worker.
-REMEMBERED = frozenset(
-    Code[name]
-    for name in """JIT_ONLY NOT_PICKLED NOT_UNPICKLED COPY_DIFFERS SIDE_EFFECTS RANDOM_STATE OUTSIDE_KEY KEY_PATHS
-    PROCESS_DEPENDENT STATE_DIFFERS WORKER_DIFFERS DEVICE_LIST RAISED CANNOT_RETURN SPEAKS""".split()  # noqa: SIM905
-)
 
 
 class Plan(NamedTuple):
@@ -63,8 +61,8 @@ class Progress(NamedTuple):
     is_compiled: bool = False  # Likewise, whether or not the executable can be used.
     is_from_a_new_worker: bool = False
     raised: BaseException | None = None  # In the worker, where the fault may have been the copy's.
-    # If the job is handed back, what that depends on. None if that is not known, and so it is not to be remembered.
-    dependencies: dict[str, str] | None = None
+    # If the job is handed back, what that rests on. None if that is not known, and so it is not to be remembered.
+    evidence: Evidence | None = Evidence()
     census: Any = None
     certificate: Certificate | None = None
 
@@ -82,14 +80,14 @@ def route(traced_in: str | None, is_compiled: bool) -> Route:
 
 def course(batch: "Batch", job: "Job", plan: Plan) -> Course:
     request, lowering = plan.request, None
-    progress = Progress(Result(request.label, reason=plan.reason), plan.found, dependencies={})
+    progress = Progress(Result(request.label, reason=plan.reason), plan.found)
     try:
         if request.policy.retrace == "verify" and request.signature:
             if plan.keyed and batch.has_overtaken(plan, plan.found):
                 plan = batch.plan_again(job, plan)
-                progress = Progress(Result(request.label, reason=plan.reason), plan.found, dependencies={})
+                progress = Progress(Result(request.label, reason=plan.reason), plan.found)
             with contextlib.suppress(Fallback):
-                lowering = batch.trace_here(plan)
+                lowering, _ = batch.trace_here(plan, plan.reason)
         plan, progress = yield from _serve(batch, job, plan, progress, lowering)
         if not progress.found and not progress.result.error:
             _permit(batch, progress.result, only_if=Code.NOT_CACHED)
@@ -120,12 +118,14 @@ def _serve(batch: "Batch", job: "Job", plan: Plan, progress: Progress, lowering:
             progress = progress._replace(found=plan.found, result=progress.result._replace(reason=reason))
             continue
         except Fallback as fallback:
-            if plan.order and _may_be_an_earlier_jobs(fallback, plan, progress):
-                plan = plan._replace(order=plan.order._replace(wants_a_new_worker=True))
+            if plan.order and (subject := _read_by_an_earlier_job(fallback, plan, progress)):
+                task = dataclasses.replace(plan.order.task, avoided=plan.order.task.avoided | {subject})
+                plan = plan._replace(order=plan.order._replace(task=task))
                 continue
             result = progress.result._replace(reason=fallback.reason)
-            needs = getattr(fallback, "dependencies", found.evidence.dependencies)
-            return plan, progress._replace(found=None, result=result, dependencies=needs)
+            return plan, progress._replace(
+                found=None, result=result, evidence=effects.refused(found.evidence, fallback)
+            )
         except Exception as error:
             result = progress.result._replace(error=error)
         traced_in = "worker" if progress.is_traced else None
@@ -133,12 +133,14 @@ def _serve(batch: "Batch", job: "Job", plan: Plan, progress: Progress, lowering:
     return plan, progress
 
 
-def _may_be_an_earlier_jobs(fallback: Fallback, plan: Plan, progress: Progress) -> bool:
+def _read_by_an_earlier_job(fallback: Fallback, plan: Plan, progress: Progress) -> str | None:
     """A worker's evidence includes the state that its earlier jobs read, which this one may have nothing to do with."""
     assert plan.keyed and plan.order
-    package = getattr(fallback, "package", None)
-    is_unrelated = package and package not in packages.with_requirements(plan.keyed.snapshot.fingerprint.modules)
-    return bool(is_unrelated) and not (progress.is_from_a_new_worker or plan.order.wants_a_new_worker)
+    if not isinstance(fallback, effects.Differs) or fallback.reason.code is not Code.STATE_DIFFERS:
+        return None
+    guard, reached = fallback.guard, packages.with_requirements(plan.keyed.snapshot.fingerprint.modules)
+    is_its_own = progress.is_from_a_new_worker or guard.subject in plan.order.task.avoided
+    return None if is_its_own or guard.module.partition(".")[0] in reached else guard.subject
 
 
 def _use(batch: "Batch", plan: Plan, progress: Progress, found: Found, lowering: Lowering | None) -> _Part:
@@ -147,18 +149,18 @@ def _use(batch: "Batch", plan: Plan, progress: Progress, found: Found, lowering:
         not progress.is_traced
     )
     result = progress.result._replace(size=len(artifact.program.packed), seconds_saved=saved)
-    has_effects, loaded = bool(evidence.has_writes or evidence.warnings), None
+    has_effects, loaded = bool(evidence.written or evidence.warnings), None
     if purpose.loads:
         # In the background nobody may be waiting, so the check is made against the state as it was frozen.
         work = functools.partial(_load, batch, plan, found, lowering, purpose.background and bool(plan.order))
-        stage = "write" if evidence.has_writes or artifact.imports else "load"  # An import can change its own key.
+        stage = "write" if evidence.written or artifact.imports else "load"  # An import can change its own key.
         try:
             loaded = yield Elsewhere(loaders.submit(work, False), stage, result.reason)
         except NeedsAClass:
             loaded = yield Here(functools.partial(work, True))
         result = result._replace(executable=loaded.executable, artifact=loaded.artifact)
     if not purpose.urgency and (has_effects or (not purpose.background and (plan.order or batch.may_change_objects))):
-        yield Here(functools.partial(_settle, batch, plan, found, loaded, lowering), evidence.has_writes)
+        yield Here(functools.partial(_settle, batch, plan, found, loaded, lowering), bool(evidence.written))
     return result
 
 
@@ -168,7 +170,7 @@ def _load(
     request, keyed = plan.request, plan.keyed
     assert keyed and request.signature
     if plan.order:
-        effects.require_same_modules(found.evidence, keyed.snapshot.fingerprint, batch.checker)
+        effects.require_alike(found.evidence, keyed.snapshot.fingerprint, batch.checker, None, effects.BEFORE_LOADING)
     if checks:
         effects.require_alike(found.evidence, keyed.snapshot.fingerprint, batch.checker, batch.page_reader(request))
     with plan.watch.phase("load"):
@@ -215,7 +217,8 @@ def _build_here(batch: "Batch", plan: Plan, progress: Progress, lowering: Loweri
     try:
         if request.jit_only:
             raise Fallback(*request.jit_only)
-        lowering = lowering or (yield Here(functools.partial(batch.trace_here, plan)))
+        trace_here = functools.partial(batch.trace_here, plan, result.reason)
+        lowering, made = (lowering, []) if lowering else (yield Here(trace_here))
     except Fallback as fallback:
         progress = progress._replace(result=(result := result._replace(reason=fallback.reason)))
         return result._replace(compiled_by_jit=(yield Here(functools.partial(_leave_to_jit, batch, plan, progress))))
@@ -223,12 +226,12 @@ def _build_here(batch: "Batch", plan: Plan, progress: Progress, lowering: Loweri
         batch.warn(
             f"{request.label}: its timeout cannot be enforced, since it compiles in this process: {result.reason}."
         )
-    future = compilers.submit(_compile, batch, plan, progress, lowering)
+    future = compilers.submit(_compile, batch, plan, progress, lowering, made)
     executable, here, artifact, was_cached = yield Elsewhere(future, "compile here", result.reason)
     if lowered and here:
         with contextlib.suppress(PoolClosed):
             answer = yield Elsewhere(lowered, "certify", result.reason)
-            doubt = yield Here(functools.partial(_certify, batch, plan, answer, here), may_write=False)
+            doubt = yield Here(functools.partial(certify, batch, plan, answer, here), may_write=False)
             result = result._replace(reason=doubt or result.reason)
     is_reused = artifact is not None and was_cached and not progress.is_compiled
     if is_reused:
@@ -243,7 +246,7 @@ def _build_here(batch: "Batch", plan: Plan, progress: Progress, lowering: Loweri
 
 
 def _compile(
-    batch: "Batch", plan: Plan, progress: Progress, lowering: Lowering
+    batch: "Batch", plan: Plan, progress: Progress, lowering: Lowering, made: list[Write]
 ) -> tuple[Executable | None, CompiledHere | None, Artifact | None, bool]:
     request, store = plan.request, batch.store(plan.request)
     assert request.signature
@@ -253,45 +256,44 @@ def _compile(
         executable = Executable(loaded, convention, request.signature.tree) if batch.purpose.loads else None
     if artifact and not was_cached:
         store.share(programs.KIND, artifact.program_key)
-    _remember(batch, plan, progress)
+    remember(batch, plan, progress)
     store.trim(batch.purpose.writes_per_trim)
-    is_to_be_certified = artifact and plan.order and plan.order.only_lowers
-    here = CompiledHere(artifact, lowering.module_digest(), convention) if artifact and is_to_be_certified else None
+    here = None
+    with contextlib.suppress(Fallback):  # A worker cannot describe what this trace gave either.
+        if artifact and plan.keyed and plan.order and plan.order.only_lowers:
+            outline = copies.outline(convention, made, plan.keyed.objects)
+            here = CompiledHere(artifact, lowering.module_digest(), convention.compiled_half(), outline)
     return executable, here, artifact and artifact.to_keep(), was_cached
 
 
-def _certify(batch: "Batch", plan: Plan, answer: Progress, here: CompiledHere) -> Reason | None:
-    """Publish what was compiled here if a worker's trace agrees with it. Otherwise say why not."""
+def certify(batch: "Batch", plan: Plan, answer: Progress, here: CompiledHere) -> Reason | None:
+    """Store what was compiled here under its function key, if a worker's trace agrees. Otherwise say why not."""
     assert plan.keyed and plan.order
-    keyed, store, certificate = plan.keyed, batch.store(plan.request), answer.certificate
+    request, keyed, certificate = plan.request, plan.keyed, answer.certificate
+    if certificate is None:
+        if answer.result.error:
+            answer = Progress(answer.result._replace(reason=Reason(Code.WORKER_DIED)))
+        remember(batch, plan, answer)
+        return answer.result.reason
+    evidence, artifact = certificate.evidence, None
     try:
-        if certificate is None:
-            _remember(batch, plan, answer)
-            return answer.result.reason
-        if certificate.evidence.unrepeatable:
-            raise Fallback(Code.UNREPEATABLE, certificate.evidence.unrepeatable)
-        if (found := certified(certificate, here)) is None:
-            raise Fallback(Code.TRACES_DIFFER)
-        effects.require_alike(
-            found.evidence, keyed.snapshot.fingerprint, dependencies.Checker(), batch.page_reader(plan.request)
-        )
+        artifact = certified(certificate, here)
+        if not batch.purpose.is_for_plain_jit:  # That program has run on since, so its next run does the checking.
+            effects.require_alike(evidence, keyed.snapshot.fingerprint, Checker(), batch.page_reader(request))
     except Fallback as fallback:
-        assert certificate
-        needs = getattr(fallback, "dependencies", certificate.evidence.dependencies)
-        publish_refusal(keyed.key, plan.request.label, fallback.reason, needs, store)
-        return fallback.reason
-    batch.pages.put(found.evidence.pages, store)
-    publish(keyed.key, plan.request.label, found, store)
-    seconds = here.artifact.program.header["seconds"] + found.evidence.seconds
-    history.remember(store, plan.request, history.Build(plan.order.parts, seconds, 0))
-    return None
+        evidence = effects.refused(evidence, fallback)
+    accept(evidence, keyed.key, request.label, batch.store(request), artifact, batch.pages)
+    if plan.order.parts:
+        seconds = here.artifact.program.header["seconds"] + evidence.seconds
+        history.remember(batch.store(request), request, history.Build(plan.order.parts, seconds, 0))
+    return evidence.refusal
 
 
-def _remember(batch: "Batch", plan: Plan, progress: Progress) -> None:
-    """Only once the job has succeeded here, since a function that simply raises is soon mended."""
-    reason = progress.result.reason
-    if plan.keyed and reason and reason.code in REMEMBERED and progress.dependencies is not None:
-        publish_refusal(plan.keyed.key, plan.request.label, reason, progress.dependencies, batch.store(plan.request))
+def remember(batch: "Batch", plan: Plan, progress: Progress) -> None:
+    """Why a job went local. Only once it has succeeded here, since a function that simply raises is soon mended."""
+    if plan.keyed and progress.result.reason and progress.evidence is not None:
+        evidence = progress.evidence.refused(progress.result.reason)
+        accept(evidence, plan.keyed.key, plan.request.label, batch.store(plan.request))
 
 
 def _permit(batch: "Batch", result: Result, only_if: Code | None = None) -> None:
@@ -302,12 +304,12 @@ def _permit(batch: "Batch", result: Result, only_if: Code | None = None) -> None
 def _leave_to_jit(batch: "Batch", plan: Plan, progress: Progress) -> Any:
     """Compile through JAX's public interface alone, which leaves jit's own caches warm."""
     _permit(batch, progress.result)
-    _remember(batch, plan, progress)
+    remember(batch, plan, progress)
     if (example := plan.request.example) is not None:
         with plan.watch.phase("trace"):
             traced = plan.request.jitted.trace(*example.args, **example.kwargs)
         # This puts placeholders in pytrees that may not take them. A true error shows again at the first call.
-        with plan.watch.phase("compile"), contextlib.suppress(Exception):
+        with plan.watch.phase("compile"), ignoring_errors("compiling ahead of jit"):
             return traced.lower().compile()
 
 
@@ -321,9 +323,9 @@ def _require_unchanged(batch: "Batch", plan: Plan, progress: Progress) -> None:
         change = now.digest != keyed.snapshot.digest and differences(keyed.snapshot.parts, now.parts)
     except Fallback as fallback:
         change = str(fallback)
-    if not change and (moved := dependencies.Checker().broken(progress.dependencies or {}, keyed.snapshot.fingerprint)):
+    if not change and (moved := Checker().check(progress.evidence or Evidence(), keyed.snapshot.fingerprint)):
         change = f"{moved} changed"
-    if not change and reason.code is Code.RANDOM_STATE and dependencies.random_states() != batch.random_states:
+    if not change and reason.code is Code.RANDOM_STATE and outside.random_states() != batch.random_states:
         change = "random numbers have been drawn"
     if change:
         raise progress.raised or RuntimeError(

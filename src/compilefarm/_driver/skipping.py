@@ -14,22 +14,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from .. import _libraries as libraries
 from .. import _process
 from .._digest import digest
+from .._errors import ignoring_errors, log_ignored
 from .._fingerprint.snapshot import Observer
-from .._guards import writes
-from .._guards.dependencies import Checker
+from .._guards import copies, writes
+from .._guards.check import Checker
+from .._guards.guard import Evidence, Guard
 from .._jax import calling, capabilities, context, jits
 from .._jax.compiling import Program
 from .._jax.context import Context
 from .._jax.executable import CallingConvention, Executable
 from .._jax.signature import Signature
 from .._reasons import Code, Fallback, Reason
+from .._steps.accept import accept
 from .._steps.certify import CompiledHere
 from .._steps.key import key
 from .._steps.load import load, unpack
-from .._steps.look_up import look_up
-from .._steps.publish import publish_refusal
-from .._steps.trace import essence_digest
-from .._steps.values import Artifact, Found, Keyed, Policy, Request
+from .._steps.look_up import Missed, look_up
+from .._steps.trace import computes_alike
+from .._steps.values import Artifact, Found, Keyed, Policy, Request, Stopwatch
 from .._storage import functions, verdicts
 from .._storage.store import Store
 from . import effects, history
@@ -38,8 +40,6 @@ from .last_run import LastRun
 if TYPE_CHECKING:
     from .certifying import Certification, Certifier
 
-# These keys promise more than those of `compile_all`: that skipping the trace changes nothing a program can see.
-_SALT = "every jit"
 _CHEAP_KEY = 0.02  # Seconds.
 _MOST_SIGNATURES = 2048  # For one function, as in JAX's own caches.
 
@@ -73,7 +73,7 @@ class _Known:
 class Skipper:
     def __init__(self, store: Store, retrace: str, listener: Listener) -> None:
         self.store, self.last_run, self.listener = store, LastRun(store), listener
-        self._policy = Policy(store.folder or False, retrace, _SALT)
+        self._policy = Policy(store.folder or False, retrace)
         self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
         self._by_code: defaultdict[types.CodeType, dict[str, _Traced]] = defaultdict(dict)
         self._asked: set[str] = set()
@@ -110,6 +110,7 @@ class Skipper:
                     known.executables, known.traced = {}, {}
                 known.executables[index] = chosen if isinstance(chosen, Executable) else None
         except Exception:  # JAX may well take what we cannot describe, and if it does not, its error is the one to see.
+            log_ignored("keying a call")
             return None
         finally:
             self._thread.is_busy = False
@@ -134,41 +135,37 @@ class Skipper:
             if not fingerprint.is_jaxs_own:
                 known.traced[signature] = miss.traced = self._note_trace(keyed, request.label)
             checker = Checker(fingerprint.is_jaxs_own)
-            found = look_up(keyed, self.store, checker)
+            find = functools.partial(look_up, keyed, self.store, checker, is_for_plain_jit=True)
+            found = find()
             remote = None if isinstance(found, Found) else self.store.remote
             if remote and remote.fetch(self.store, functions.KIND, keyed.key).result():
-                found = look_up(keyed, self.store, checker)
+                found = find()
             if isinstance(found, Found) and keyed.policy.retrace == "verify":
                 miss.expected = found
             elif isinstance(found, Found):
                 executable = self._load(request, keyed, found)
                 self.listener.skipped(request.label, found, time.perf_counter() - started)
                 return executable
-            elif found and found.code is Code.STATE_CHANGED and self._deserves_a_new_worker(keyed, found.detail):
-                miss.reason = found
-                miss.certify_with(functools.partial(self._certify, request, keyed, observer, found.detail))
-            elif found and found.code is Code.STATE_CHANGED:
-                differs = Reason(Code.STATE_DIFFERS, found.subject)
-                state = {found.detail: checker.find(found.detail, fingerprint)}
-                publish_refusal(keyed.key, request.label, differs, state, self.store)
-                miss.reason = differs
+            elif found.state and not self._may_be_an_earlier_jobs(keyed, found.state):
+                miss.reason = Reason(Code.STATE_DIFFERS, str(found.state))
+                accept(Evidence().refused(miss.reason, found.state), keyed.key, request.label, self.store)
             else:
-                miss.reason = found or miss.reason
-                miss.certify_with(functools.partial(self._certify, request, keyed, observer))
+                miss.reason = found.reason or miss.reason
+                miss.certify_with(functools.partial(self._certify, request, keyed, observer, found))
         except Fallback as fallback:
             miss.reason = fallback.reason
         return miss
 
-    def _deserves_a_new_worker(self, keyed: Keyed, state: str) -> bool:
-        """Once, for state in a module that the function does not name, since an earlier job may have read that."""
-        if state.split(":")[1] in keyed.snapshot.fingerprint.modules or self.last_run.is_noted(keyed.key):
+    def _may_be_an_earlier_jobs(self, keyed: Keyed, state: Guard) -> bool:
+        """Whether to try another worker. It is done once, for state in a module that the function does not name."""
+        if state.module in keyed.snapshot.fingerprint.modules or self.last_run.is_noted(keyed.key):
             return False
         self.last_run.note(keyed.key)
         return True
 
     def _load(self, request: Request, keyed: Keyed, found: Found) -> Executable:
         assert request.signature
-        if effects.would_be_heard(found.evidence, keyed.objects):
+        if found.evidence.speaks or effects.would_be_heard(found.evidence, keyed.objects):
             raise Fallback(Code.SPEAKS)
 
         def preloaded(convention: CallingConvention) -> Any:
@@ -179,21 +176,18 @@ class Skipper:
         writes.replay(loaded.writes)
         return loaded.executable
 
-    def _certify(self, request: Request, keyed: Keyed, observer: Observer, state: str = "") -> "Certification | None":
+    def _certify(self, request: Request, keyed: Keyed, observer: Observer, missed: Missed) -> "Certification | None":
         from .certifying import Certifier  # A run that only hits never pays for importing this.
+        from .pipeline import Plan
 
         with self._lock:
             if keyed.key in self._asked:
                 return None
             self._asked.add(keyed.key)
             if not self._certifier or not self._certifier.is_usable:
-                self._certifier = Certifier()
-            try:
-                return self._certifier.start(request, keyed, observer, self.store, state)
-            except Fallback as fallback:
-                if fallback.reason.code is Code.NOT_PICKLED:
-                    publish_refusal(keyed.key, request.label, fallback.reason, {}, self.store)
-                raise
+                self._certifier = Certifier(self.store)
+            plan = Plan(request, Stopwatch(), 0, keyed, reason=missed.reason)
+            return self._certifier.start(plan, observer, missed.state)
 
     def finish(self) -> None:
         if self._certifier:
@@ -221,9 +215,9 @@ class Skipper:
         if known is None or not known.traced:
             return
         known.calls_in_traces += 1
-        if known.calls_in_traces.bit_count() == 1:  # A look takes a walk, so they get rarer.
+        if known.calls_in_traces.bit_count() == 1:  # Fingerprinting is costly, so check only on calls 1, 2, 4, 8...
             for signature, traced in list(known.traced.items()):
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(Fallback):
                     if Observer(Context.current()).snapshot(jitted, signature).fingerprint.digest != traced.digest:
                         self._withdraw(known.traced.pop(signature))
 
@@ -238,7 +232,7 @@ class Skipper:
         with self._certifier.publishing if self._certifier else contextlib.nullcontext():
             if self._certifier:
                 self._certifier.withdrawn.add(traced.key)
-            publish_refusal(traced.key, traced.label, Reason(Code.TRACE_REUSED), None, self.store)
+            accept(Evidence(refusal=Reason(Code.TRACE_REUSED)), traced.key, traced.label, self.store)
 
 
 class _Miss(jits.Watcher):
@@ -256,7 +250,7 @@ class _Miss(jits.Watcher):
         self._skipper, self._request = skipper, request
         self.name = digest(f"{request.label} {[leaf.shape for leaf in request.signature.leaves]}")
         self._supplied: tuple[Program, Artifact, Any] | None = None
-        self._here: CompiledHere | None = None
+        self._convention: CallingConvention | None = None
         self._seconds = 0.0
         self._postponed: Callable[[], Certification | None] | None = None
 
@@ -281,14 +275,12 @@ class _Miss(jits.Watcher):
     def supplied(self, program: Program, artifact: Artifact, loaded: Any, asked: float) -> None:
         self._supplied, self._seconds = (program, artifact, loaded), asked - self._started
 
-    def saw(self, unloaded: Any, constants: list[Any]) -> None:
+    def saw(self, unloaded: Any, out_tree: Any, constants: list[Any]) -> None:
         if self._supplied and self._supplied[2] is unloaded.xla_executable and self.keyed:
-            program, artifact, _ = self._supplied
-            convention = CallingConvention.of(unloaded, program.options, [], None, constants)
-            self._here = CompiledHere(artifact, program.module_digest, convention)
+            self._convention = CallingConvention.of(unloaded, self._supplied[0].options, [], out_tree, constants)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        here, keyed, label = self._here, self.keyed, self._request.label
+        here, keyed, label = self._convention, self.keyed, self._request.label
         if (cost := self._key_cost()) > max(self._seconds, _CHEAP_KEY):
             self._skipper.last_run.note_key_cost(self.name, cost)
         if keyed and self.traced:
@@ -297,28 +289,32 @@ class _Miss(jits.Watcher):
             try:
                 self.certification = self._postponed()
             except Exception as failure:  # The call has its result, and must not lose it.
+                log_ignored("sending a call to a worker")
                 self.reason = getattr(failure, "reason", self.reason)
         report = functools.partial(self._skipper.listener.traced, label, self._seconds)
-        if self.certification and here and keyed and not error:
-            written = writes.outline(self._journal.writes(), keyed.objects) if self._journal else frozenset()
-            withdraw = (
-                functools.partial(self._skipper.withdraw_those_before, self.traced) if self.traced else lambda: None
-            )
-            self.certification.seconds, missed = self._seconds, self.reason
-            self.certification.done.add_done_callback(lambda done: report(done.result() or missed))
-            self.certification.compare(here, written, withdraw)
+        if self.certification and here and not error:
+            self._compare(self.certification, here, report)
         elif self.certification:
-            self.certification.drop()
+            self.certification.end()
         elif not self.expected:
             report(self.reason)
-        elif here and keyed:
+        elif here and keyed and self._supplied:
             stored, _ = unpack(self.expected.artifact.convention, keyed.objects, True)
-            is_same = essence_digest(stored.essence()) == essence_digest(here.convention.essence())
-            if not is_same or self.expected.artifact.program_key != here.artifact.program_key:
+            if not computes_alike(stored, here) or self.expected.artifact.program_key != self._supplied[1].program_key:
                 raise RuntimeError(
                     f"{label}: tracing it gives another program than the one stored under its key, so it reads "
                     "something that the key cannot see. Run this program with --retrace always."
                 )
+
+    def _compare(self, certification: "Certification", here: CallingConvention, report: Callable[..., None]) -> None:
+        assert self.keyed and self._supplied
+        (program, artifact, _), outline = self._supplied, frozenset[str]()
+        with ignoring_errors("describing what a trace gave"):  # The call has its result, and must not lose it.
+            outline = copies.outline(here, self._journal.writes() if self._journal else [], self.keyed.objects)
+        certification.seconds, missed = self._seconds, certification.missed
+        certification.done.add_done_callback(lambda done: report(done.result() or missed))
+        withdraw = functools.partial(self._skipper.withdraw_those_before, self.traced) if self.traced else lambda: None
+        certification.compare(CompiledHere(artifact, program.module_digest, here.compiled_half(), outline), withdraw)
 
     def _key_cost(self) -> float:
         """The first key of a process pays for much that later ones do not, so a slow one is timed again."""

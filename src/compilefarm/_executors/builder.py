@@ -20,15 +20,16 @@ import psutil
 from .. import _libraries as libraries
 from .._errors import is_out_of_memory, summary
 from .._fingerprint import packages
+from .._fingerprint.graph import LINES
 from .._fingerprint.parts import contrast, differences
 from .._fingerprint.snapshot import Observer, Snapshot
 from .._fingerprint.target import target
 from .._fingerprint.walk import fingerprint
-from .._guards import dependencies, memos
-from .._guards.dependencies import observe
-from .._guards.recorder import Recorder, Spoke
-from .._guards.writes import Journal, Write, outline
-from .._jax import census, context, devices
+from .._guards import copies, memos, outside
+from .._guards.guard import Evidence, Guard
+from .._guards.recorder import Recorder
+from .._guards.writes import Journal, Write, take_memos
+from .._jax import census, context, devices, objects
 from .._jax.context import Context
 from .._jax.executable import has_foreign_calls, why_not_stored
 from .._jax.program import Lowering
@@ -37,8 +38,8 @@ from .._reasons import Code, Fallback, Reason
 from .._shipping import pickler
 from .._shipping.unpickling import UnpickleContext
 from .._steps.compile import compile
-from .._steps.trace import essence_digest, trace
-from .._steps.values import Certificate, Evidence, Stopwatch, seconds_by_phase
+from .._steps.trace import new_object_in, trace
+from .._steps.values import Certificate, Stopwatch, seconds_by_phase
 from .._storage.entry import Entry
 from .._storage.store import Store
 from .messages import WAITS, Built, CallerState, Counted, Lowered, Outdated, Parcel, Raised, Refused, Startup, Task
@@ -75,8 +76,9 @@ def _page(data: bytes) -> Entry:
 def _ambient_state() -> dict[Reason, Any]:
     """What tracing can change without going through any object that the walk reached, by the reason if it does."""
     variables = dict(raw_environment())
-    process = {"the environment": variables, "the working folder": observe("cwd:"), "sys.argv": list(sys.argv)}
-    states = {Reason(Code.RANDOM_STATE, name): state for name, state in dependencies.random_states().items()}
+    process = {"the environment": variables, "the working folder": outside.observe("cwd"), "sys.argv": list(sys.argv)}
+    process |= {"sys.path": list(sys.path), "the list of warning filters": list(warnings.filters)}
+    states = {Reason(Code.RANDOM_STATE, name): state for name, state in outside.random_states().items()}
     return states | {Reason(Code.SIDE_EFFECTS, f"{name} changed"): state for name, state in process.items()}
 
 
@@ -143,19 +145,17 @@ class Builder:
                 _require_fit(task)
             if task.caller is not self._caller:
                 self._enter(task.caller)
-            if self._recorder.is_spoilt or not dependencies.hold(self._recorder.by_installed_code):
+            if self._recorder.is_outdated() or any(each in task.avoided for _, each in self._recorder.state.recorded):
                 return Outdated()
             with self._context.applied(), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 outcome = self._build(task, caught)
         except Fallback as fallback:
             outcome = Refused(fallback.reason, unfit=fallback.reason.code is Code.MACHINE_UNFIT)
-        except Spoke:
-            outcome = Refused(Reason(Code.SPEAKS))
         except BaseException as error:
             outcome = Refused(self._unpickled.doubts[0]) if self._unpickled.doubts else self._raised(error)
         if isinstance(outcome, Refused):
-            outcome = outcome._replace(dependencies=self._recorder.dependencies)
+            outcome = outcome._replace(evidence=Evidence(self._recorder.guards))
         if not isinstance(outcome, Built | Lowered | Counted):
             # Whatever went wrong may have left its mark on the function's objects or on this process.
             self._caller = self._parcel = None
@@ -180,9 +180,7 @@ class Builder:
         self._caller, self._parcel = caller, None
 
     def _drop_users_modules(self) -> None:
-        lazily_imported = [
-            name.removeprefix("module:") for name in self._recorder.by_users_code if name.startswith("module:")
-        ]
+        lazily_imported = [name for kind, name in self._recorder.by_users_code if kind == "module"]
         for name in [*self._stubs, *lazily_imported]:
             if not packages.is_installed(name):
                 sys.modules.pop(name, None)
@@ -232,32 +230,38 @@ class Builder:
                 if before.digest != task.digest:
                     return Refused(Reason(Code.COPY_DIFFERS), before.parts)
                 self._objects, ambient = before.fingerprint.objects, _ambient_state()
-                recorder.note_packages(before.fingerprint.modules)
                 recorder.state.before_job(observer.graph.installed)
                 journal = Journal(self._objects)
                 caught.clear()
             posing = devices.posing() if self._platform else devices.watching_listings(self._doubt_devices)
-            with posing, recorder.recording(task.startup.is_silent):
-                epoch = self._epochs[before.context_digest]
-                traced = trace(self._jitted, signature, epoch, watch, not task.only_counts, task.startup.platform)
-            memoised, writes = memos.held(self._objects), journal.take_back()
+            returned = memos.Returned(self._objects)
+            try:
+                with posing, recorder.recording(task.startup.is_silent, before.fingerprint.modules, returned.watchers):
+                    epoch = self._epochs[before.context_digest]
+                    traced = trace(self._jitted, signature, epoch, watch, not task.only_counts, task.startup.platform)
+            except Fallback as fallback:
+                raise Fallback(*next(iter(self._unpickled.doubts), fallback.reason)) from None
+            returned.require_unchanged()
+            memoised, writes = memos.held(self._objects), journal.take_back() + take_memos(self._objects)
             self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
             self._require_replayable(writes)
             pages = recorder.after_job(before.fingerprint.is_jaxs_own and self._last_finished == self._jobs_taken - 1)
             self._last_finished = self._jobs_taken
         if writes:  # A cache, of JAX's or the user's, could hide them from the function's next job.
             self._parcel = None
-        unkeyed = {f"aside:{topic}": before.fingerprint.unkeyed.get(topic, "") for topic in sorted(recorder.asked)}
+        asked = recorder.asked | (set() if task.only_counts else self._require_faithful_copies(traced, writes))
+        memoised |= _first_calls(memoised, writes, self._objects, observer)
+        places = {id(value): place for place, value in enumerate(self._objects if writes else ())}
         evidence = Evidence(
-            dependencies=recorder.dependencies
-            | memoised
-            | _first_calls(memoised, writes, self._objects, observer)
-            | unkeyed,
+            guards=[
+                *recorder.guards,
+                *(Guard("memo", *each) for each in memoised.items()),
+                *(Guard("unkeyed", topic, before.fingerprint.unkeyed.get(topic, "")) for topic in sorted(asked)),
+            ],
             pages=pages,
-            unrepeatable=recorder.unrepeatable,
             warnings=list(dict.fromkeys(map(self._warning, caught))),
-            has_writes=bool(writes),
-            spoke=recorder.spoke,
+            written=list(dict.fromkeys(places.get(id(write.target)) for write in writes)),
+            speaks=recorder.speaks,
             seconds=sum(span.seconds for span in watch.spans[1:]),
         )
         if task.only_counts:
@@ -266,15 +270,23 @@ class Builder:
             return self._certify(traced, evidence, writes)
         return self._compile(task, traced, evidence, writes, watch)
 
+    def _require_faithful_copies(self, lowering: Lowering, writes: list[Write]) -> set[str]:
+        """Returns what the copies show of the things that a key leaves out."""
+        half = lowering.traced_half()
+        if reason := new_object_in(half.out_tree, self._objects):
+            raise Fallback(*reason)
+        copied = copies.require_unshared(half, writes, self._objects, self._recorder.state.view.holder_of)
+        shown = [*libraries.cut_stacks(copied), *filter(objects.is_traceback, copied)]
+        return {LINES} if shown else set()
+
     def _certify(self, lowering: Lowering, evidence: Evidence, writes: list[Write]) -> Lowered:
+        half = lowering.traced_half()
         try:
-            half = self._pack(lowering.traced_half(), writes)
+            packed = self._pack(half, writes)
         except Exception as error:
             raise Fallback(Code.CANNOT_RETURN, summary(error)) from error
-        digests = lowering.module_digest(), essence_digest(lowering.essence())
-        certificate = Certificate(
-            *digests, half, outline(writes, self._objects), tuple(self._recorder.imported), evidence
-        )
+        outline, imported = copies.outline(half, writes, self._objects), tuple(self._recorder.imported)
+        certificate = Certificate(lowering.module_digest(), outline, packed, imported, evidence)
         return Lowered(certificate, self._unsent_pages(), self._jobs_taken == 1)
 
     def _pack(self, convention: Any, writes: list[Write]) -> bytes:
@@ -314,8 +326,8 @@ class Builder:
 
     def _require_unchanged(self, before: Snapshot, after: Snapshot, ambient: dict[Reason, Any]) -> None:
         """Once what can be replayed has been taken back."""
-        if objection := next(iter(self._unpickled.doubts), self._recorder.objection):
-            raise Fallback(*objection)
+        if self._unpickled.doubts:
+            raise Fallback(*self._unpickled.doubts[0])
         if after.digest != before.digest:
             raise Fallback(Code.SIDE_EFFECTS, differences(before.parts, after.parts))
         for reason, value in _ambient_state().items():
@@ -338,7 +350,7 @@ class Builder:
             packed = b""
         is_harmful = not isinstance(error, Exception) or is_out_of_memory(error)
         text = "".join(traceback.format_exception(error))
-        return Raised(packed, summary(error), text, is_harmful, Evidence(self._recorder.dependencies))
+        return Raised(packed, summary(error), text, is_harmful, Evidence(self._recorder.guards))
 
 
 def _first_calls(
@@ -346,7 +358,7 @@ def _first_calls(
 ) -> dict[str, str]:
     """A memoised function that may have written something must be one that the caller has not called so yet."""
     written = {id(write.target) for write in writes if write.kind != "memo"}
-    reach = {name: fingerprint(observer.graph, {"": objects[int(name[5:].split()[0])]}) for name in memoised if written}
+    reach = {name: fingerprint(observer.graph, {"": objects[int(name.split()[0])]}) for name in memoised if written}
     return {
         name: "" for name, found in reach.items() if " annotations " not in name and written & {*map(id, found.objects)}
     }

@@ -6,8 +6,9 @@ import os
 from typing import Any, NamedTuple
 
 from .._fingerprint.parts import differences
+from .._guards.guard import Evidence
 from .._reasons import Reason
-from .._steps.values import Artifact, Certificate, Evidence
+from .._steps.values import Artifact, Certificate
 from .._storage.entry import Entry
 
 _serial = itertools.count()
@@ -73,6 +74,7 @@ class Task:
     kind: str  # A digest of all that it asks of a machine.
     asks_for_programs: bool = False  # The caller has a remote, which may hold one that the cache lacks.
     only_counts: bool = False  # Take a census of the trace, and go no further.
+    avoided: frozenset[str] = frozenset()  # Installed state that no earlier job of its worker's may have read.
 
 
 class Built(NamedTuple):
@@ -102,7 +104,7 @@ class Refused(NamedTuple):
     reason: Reason
     parts: dict[str, str] | None = None
     compiled: bool = False
-    dependencies: dict[str, str] | None = None
+    evidence: Evidence | None = None  # As far as it had been recorded. None if no trace could be tried.
     unfit: bool = False  # The fault lies with the machine, which would refuse any job of this kind.
 
     def explained(self, callers_parts: dict[str, str]) -> Reason:

@@ -41,7 +41,7 @@ _WITHOUT_IDENTITY = (
 )
 
 
-class _Unordered:
+class Unordered:
     """A set whose order cannot matter."""
 
     def __init__(self, items: Iterable[Any]) -> None:
@@ -57,7 +57,7 @@ def _rough_order(item: Any) -> bytes:
 
 
 def _unordered(value: Any) -> Any:
-    return _Unordered(value) if type(value) in _SETS else value
+    return Unordered(value) if type(value) in _SETS else value
 
 
 def _spell_leaf(leaf: Leaf) -> Any:
@@ -124,9 +124,9 @@ class Graph:
         elif kind is Leaf and value.sharding is value.aval is None and isinstance(value.dtype, np.dtype):
             node.tracked = False
             node.add("leaf", value.dtype, value.weak_type, *value.shape)
-        elif kind in _SETS or kind is _Unordered:
+        elif kind in _SETS or kind is Unordered:
             node.tracked = _SETS.get(kind) == "set"
-            node.add(_SETS.get(kind, "unordered"), *(value.items if kind is _Unordered else value))
+            node.add(_SETS.get(kind, "unordered"), *(value.items if kind is Unordered else value))
         elif kind is types.CellType:
             self._cell(node, value)
         elif kind is types.CodeType:
@@ -228,7 +228,7 @@ class Graph:
             ),
         )
         if isinstance(cls, abc.ABCMeta):
-            node.add(_Unordered(recipes.virtual_subclasses(cls)))
+            node.add(Unordered(recipes.virtual_subclasses(cls)))
         self._class_notes(node, cls)
 
     def _class_notes(self, node: Node, cls: type) -> None:
@@ -307,6 +307,9 @@ class Graph:
             node.add("singleton", *name)
             if objects.is_primitive(value):
                 return
+        self._by_recipe(node, value)
+
+    def _by_recipe(self, node: Node, value: Any) -> None:
         maker, arguments, *rest = self._recipe(node, value)
         state, items, pairs, setter = [*rest, None, None, None, None][:4]
         if maker is makers.logger:  # Its name is usually a module's.

@@ -11,15 +11,18 @@ from itertools import repeat
 from types import FunctionType, ModuleType
 from typing import Any
 
+from .._errors import log_ignored
 from .._files import OUR_FOLDER, import_path, working_folder
 from .._format import PRESENT_NAMES, STORED_NAMES
 from .._format import Name as Name
+from .._process import raw_environment
 from .._reasons import Fallback
 from . import distributions
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _PYTHON = "python"  # The identity of the standard library. Python's version is part of the target.
+_TRUST = os.environ.encodekey("COMPILEFARM_TRUST")
 _MAIN = ("__main__", "__mp_main__")
 
 # Installed things stay installed, and stay alive anyway, so a yes is remembered.
@@ -106,17 +109,17 @@ def is_installed(module: str) -> bool:
     return True
 
 
-def is_installed_file(path: str) -> str | None:
-    """If the identity of an installed package covers this file or folder, that package."""
+def is_installed_file(path: str) -> tuple[str, str] | None:
+    """If an installed package has this file or folder: the package, and the path from where it is installed."""
     path = os.path.normpath(os.path.join(working_folder(), path))
     if _is_standard(path):
-        return "sys"
+        return "sys", ""
     for folder in import_path():
         if path.startswith(folder + os.sep) and (infos := distributions.in_folder(folder).values()):
             entry = path.removeprefix(folder + os.sep)
             first = entry.partition(os.sep)[0].partition(".")[0]
             if any(distributions.has_record(info) and distributions.lists(info, entry) for info in infos):
-                return first if first.isidentifier() else None
+                return (first, entry) if first.isidentifier() else None
     return None
 
 
@@ -155,8 +158,13 @@ def with_requirements(modules: Iterable[str]) -> frozenset[str]:
     return roots.union(*map(requirements, roots))
 
 
-@functools.cache
 def _owners(name: str, place: str) -> tuple[str, ...] | None:
+    owners = _listed_owners(name, place)
+    return () if owners is None and place and is_trusted(name) else owners
+
+
+@functools.cache
+def _listed_owners(name: str, place: str) -> tuple[str, ...] | None:
     """The distributions that list this package: none for Python's own or a loose one, and None for user code."""
     if name == "compilefarm":  # Its part in a key is the format's version, so that an upgrade keeps the cache.
         return ()
@@ -176,7 +184,23 @@ def _site_of(name: str, place: str) -> str:
 
 
 def _is_loose(name: str, place: str) -> bool:
-    return name != "compilefarm" and os.path.basename(_site_of(name, place)) in _SITE_FOLDERS
+    """Whether a package that no distribution lists counts as installed all the same, by its files."""
+    is_in_site = os.path.basename(_site_of(name, place)) in _SITE_FOLDERS
+    return name != "compilefarm" and (is_in_site or is_trusted(name))
+
+
+def trusted() -> tuple[str, ...]:
+    """The packages and modules whose tracing the user vouches for."""
+    return _listed(raw_environment().get(_TRUST, b""))
+
+
+@functools.cache
+def _listed(names: Any) -> tuple[str, ...]:
+    return tuple(sorted({*os.fsdecode(names).replace(",", " ").split()}))
+
+
+def is_trusted(module: str) -> bool:
+    return module.partition(".")[0] in trusted()
 
 
 def _is_standard(path: str) -> bool:
@@ -220,13 +244,15 @@ def installed_name(value: Any) -> Name | None:
         return known[1]
     try:
         module, path = value.__module__, getattr(value, "__qualname__", None) or value.__name__
-        if module in sys.modules and is_installed(module) and lookup(module, path) is value:
+        if module in sys.modules and "<" not in path and is_installed(module) and lookup(module, path) is value:
             if any(map(is_users_function, layers(value))):
                 return None
             _installed_names[id(value)] = value, STORED_NAMES.get((module, path), (module, path))
             return _installed_names[id(value)][1]
-    except Exception:
-        pass
+    except AttributeError:
+        return None
+    except Exception:  # Asking a proxy for its name may raise anything.
+        log_ignored("naming a callable")
     return None
 
 

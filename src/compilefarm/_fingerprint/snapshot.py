@@ -64,6 +64,7 @@ class Observer:
         state = libraries.current(reached, is_own)
         parts = self._context_parts | {item.label: self._spell(value) for item, value in state.items()}
         parts |= {f"${name}": digest(value) for name, value in libraries.variables(reached).items()}
+        parts["COMPILEFARM_TRUST"] = ",".join(packages.trusted()) or "nothing"
         return state, parts, digest_parts(parts)
 
     @functools.cached_property

@@ -5,13 +5,14 @@ A worker's start empty. If it computes a value that the caller holds differently
 
 import functools
 import os
-from types import FunctionType
+from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any
 
 from .._fingerprint import annotations, packages, recipes
 from .._fingerprint.graph import Graph
 from .._fingerprint.walk import fingerprint
-from .._reasons import Fallback
+from .._reasons import Code, Fallback
 
 Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # Arguments, keyword arguments and the result.
 
@@ -21,22 +22,42 @@ def is_memoised(value: Any) -> bool:
 
 
 def held(objects: list[Any], only: int | None = None) -> dict[str, str]:
-    """As dependencies."""
+    """The digest of each value, by the subject of its guard."""
     found = {}
     for index, function in enumerate(objects) if only is None else [(only, objects[only])]:
         if is_memoised(function):
             for arguments, result in recipes.held_by(function):
-                found[f"memo:{index} {_digest_of(arguments)} {function.__name__}"] = _digest_of(result)
+                found[f"{index} {digest_of(arguments)} {function.__name__}"] = digest_of(result)
         elif type(function) is FunctionType and (computed := annotations.already_computed(function)):
-            found[f"memo:{index} annotations {function.__name__}"] = _digest_of(computed)
+            found[f"{index} annotations {function.__name__}"] = digest_of(computed)
     return found
 
 
-def _digest_of(value: Any) -> str:
+def digest_of(value: Any) -> str:
     try:
         return fingerprint(Graph(), {"": value}).digest
     except Fallback:
         return f"unreadable in {os.getpid()}"
+
+
+class Returned:
+    """What the memoised functions return during a trace. A value that is changed afterwards is state, and no memo."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self._values: list[tuple[str, Any, str]] = []
+        inner = [getattr(each.__wrapped__, "__func__", each.__wrapped__) for each in objects if is_memoised(each)]
+        functions = [each for each in inner if type(each) is FunctionType]
+        self.watchers: dict[CodeType, Callable[[Any], None]] = {
+            each.__code__: functools.partial(self._note, each.__qualname__) for each in functions
+        }
+
+    def _note(self, name: str, value: Any) -> None:
+        self._values.append((name, value, digest_of(value)))
+
+    def require_unchanged(self) -> None:
+        for name, value, before in self._values:
+            if digest_of(value) != before:
+                raise Fallback(Code.SIDE_EFFECTS, f"a value in the lru_cache of `{name}` changed")
 
 
 def calls(function: Any) -> list[Call]:

@@ -42,6 +42,15 @@ def process_dependence(code: CodeType, namespace: dict[str, Any]) -> str | None:
     return ITERATES_A_SET if _iterates_a_set(code) else None
 
 
+def uses_a_hash(code: CodeType, namespace: dict[str, Any]) -> str | None:
+    """For installed code, which often calls `hash` only to see that it can, and `id` only to tell objects apart."""
+    if "hash" not in code.co_names or "hash" in namespace or code.co_name in (*_FOR_PYTHONS_OWN_USE, "__init__"):
+        return None
+    flow = Flow(code)
+    calls = [flow.call_of(at) for at, step in enumerate(flow.steps) if step[:2] == ("LOAD_GLOBAL", "hash")]
+    return "calls hash()" if any(call and flow.steps[call + 1].op != "POP_TOP" for call in calls) else None
+
+
 def may_be_iterated(code: CodeType, offset: int) -> bool:
     """Whether the order of the set that this instruction makes can be seen."""
     flow = Flow(code)

@@ -1,4 +1,4 @@
-"""Outlines: sketches of what JAX and NumPy hold, in one string each.
+"""Outlines: what JAX and NumPy hold, in one string for each name.
 
 Every job depends on thousands of their names, so this has to be quick. Their settings are in the context and their
 data changes from trace to trace, so an outline covers only code, constants and the rules of primitives.
@@ -14,7 +14,6 @@ from typing import Any
 from .._fingerprint import packages
 from .._jax import objects, rules
 
-STRICT, OPEN = "every key counts", "only common keys count"
 CONSTANTS = frozenset([type(None), bool, int, float, complex, str, type(...)])
 _WRAPPERS = frozenset([functools.partial, MethodType, property, staticmethod, classmethod, tuple])
 _DEPTH = 4
@@ -42,7 +41,7 @@ class Outliner:
         self.watched: list[Any] = []  # All that it has looked into whole.
         self._made: dict[int, tuple[str, Any]] = {}
         self._count, self._contents = 0, list[Any]()
-        self._variables, self.rules = _Lookups(), _Lookups()
+        self._lookups = _Lookups()
 
     def remember(self) -> None:
         """Call this after making outlines, before anything can change."""
@@ -51,9 +50,8 @@ class Outliner:
 
     def is_current(self) -> bool:
         try:
-            is_same = self.rules.are_current() and self._variables.are_current()
-            return is_same and gc.get_referents(*self.watched[: self._count]) == self._contents
-        except Exception:  # Comparing an array with what it replaced.
+            return self._lookups.are_current() and gc.get_referents(*self.watched[: self._count]) == self._contents
+        except (TypeError, ValueError):  # Comparing an array with what it replaced.
             return False
 
     def of(self, value: Any, depth: int = _DEPTH) -> str:
@@ -77,32 +75,31 @@ class Outliner:
             self._made[id(value)] = self._holder(value, kind, depth - 1) if kind is not tuple else "tuple", value
         return self._made[id(value)][0]
 
-    def members(self, namespace: dict[str, Any], names: Any) -> dict[str, Any]:
+    def member(self, namespace: dict[str, Any], name: str) -> str:
         """A private variable that holds a number or None is JAX's own business, and is left out."""
-        found: dict[str, Any] = {}
-        for name in names:
-            value = self._variables.get(namespace, name)
-            if type(value) is FunctionType:
-                found[name] = self._function(value, 0)
-            elif value is None or (type(value) in CONSTANTS and name[0] == "_" and not name.isupper()):
-                found[name] = None
-            else:
-                found[name] = self.rules_of(value) if objects.is_primitive(value) else self.of(value)
-        return found
+        value = self._lookups.get(namespace, name)
+        if type(value) is FunctionType:
+            return self._function(value, 0)
+        if value is None or (type(value) in CONSTANTS and name[0] == "_" and not name.isupper()):
+            return ""
+        return str(value.name) if objects.is_primitive(value) else self.of(value)
+
+    def rules_in(self, namespace: dict[str, Any], name: str) -> dict[str, str] | None:
+        return self.rules_of(namespace[name]) if objects.is_primitive(namespace.get(name)) else None
 
     def rules_of(self, primitive: Any) -> dict[str, str]:
         self.watched.append(primitive)
         for name in "impl", "abstract_eval":
-            self.rules.get(getattr(primitive, "__dict__", {}), name)
+            self._lookups.get(getattr(primitive, "__dict__", {}), name)
         found = {
             name: rule
             for name, table in rules.tables().items()
-            if (rule := self.rules.get(table, primitive)) is not None
+            if (rule := self._lookups.get(table, primitive)) is not None
         }
         outlines = {name: self.of(rule, _DEPTH - 1) for name, rule in (found | _callables(primitive)).items()}
         # Importing more of JAX adds rules for other transformations, which change nothing. These would.
         telling = [name for name, text in outlines.items() if "platform" in name or _has_users_code(text)]
-        return {"": OPEN, "overrides": " ".join(telling)} | outlines
+        return {"overrides": " ".join(telling)} | outlines
 
     def _function(self, function: FunctionType, depth: int) -> str:
         """It goes by where its code is from, since `functools.wraps` disguises a patch."""
@@ -115,7 +112,8 @@ class Outliner:
             self.watched.append(keywords)
             text += self._constants(keywords.values())
         if depth and function.__closure__:
-            text += self._parts(filter(callable, gc.get_referents(*function.__closure__)), depth - 1)
+            held = gc.get_referents(*function.__closure__)
+            text += self._parts([part for part in held if callable(part) or type(part) is tuple], depth - 1)
         return text
 
     def _constants(self, values: Any) -> str:

@@ -1,26 +1,30 @@
-"""Records, in a worker, what tracing reads from outside its objects, and notices what cannot be recorded."""
+"""Records, in a worker, the guards of what tracing reads, and stops a trace before it does what no guard can cover."""
 
 import contextlib
 import importlib
-import importlib.machinery
 import linecache
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn
+
+import numpy as np
 
 from .. import _libraries as libraries
 from .._files import working_folder
 from .._fingerprint import makers, packages
-from .._fingerprint.graph import DOCS, ORDER
 from .._jax import context
 from .._reasons import Code, Fallback, Reason
-from . import order
-from .dependencies import MACHINE_FACTS, UNREADABLE, Dependencies, observe
-from .monitor import Monitor, NativeReads
-from .reader import StateReader
+from . import calls, monitor, order
+from .calls import frames
+from .guard import UNREADABLE, Guard
+from .outside import QUERIES, observe
+from .state_recorder import StateRecorder
+
+Record = dict[tuple[str, str], str]  # Digests, by kind and subject.
 
 # Reads on behalf of these never shape a program: they are for a message, or they start a backend.
 _BYSTANDERS = ("traceback", "warnings", "_py_warnings", "logging", "tempfile", *context.HOUSEKEEPING_MODULES)
@@ -38,23 +42,26 @@ _ONLY_ASKS_IF_THERE = (
     "_joinrealpath",
 )
 _UNSEEN = {
-    "subprocess.Popen": "ran a program",
-    "os.system": "ran a program",
-    "os.posix_spawn": "ran a program",
-    "os.fork": "ran a program",
-    "socket.connect": "used the network",
-    "sqlite3.connect": "opened a database",
+    **dict.fromkeys(["subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"], "runs a program"),
+    "socket.connect": "uses the network",
+    "sqlite3.connect": "opens a database",
 }
 _CHANGE_FILES = ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.link", "os.truncate")
 _ACCESS = os.O_RDONLY | os.O_WRONLY | os.O_RDWR
 _WATCHED = frozenset(("open", "os.listdir", *_UNSEEN, *_CHANGE_FILES))
-# The names by which code asks for what a key leaves out.
-_ASKING = {DOCS: {"__doc__", "getdoc", "help"}, ORDER: {"vars", "__dict__", "getmembers_static"}}
-_READS_RANDOM_STATE = {"get_state", "getstate", "get_bit_generator", "_rand", "_inst"}
 
 
-class Spoke(BaseException):
-    """Stops a silent trace that is about to do something outside its process. No `except Exception` catches it."""
+class Stopped(BaseException):
+    """Ends a trace that has been refused. No `except Exception` catches it."""
+
+
+class _Entropy(int):
+    """Random bits for NumPy to seed a generator with. `RandomState(seed)` asks for some too, and drops them at once."""
+
+    on_dropped: Callable[[], None]
+
+    def __del__(self) -> None:
+        self.on_dropped()
 
 
 class _Arguments(list[str]):
@@ -107,15 +114,15 @@ class Recorder:
 
     def __init__(self) -> None:
         # Installed code keeps its caches for the worker's life. The user's go when the next function arrives.
-        self.by_installed_code: Dependencies = {}
-        self.by_users_code: Dependencies = {}
-        self.state = StateReader()
+        self.by_installed_code: Record = {}
+        self.state = StateRecorder()
         self.imported: list[str] = []
         self.on_import: Callable[[str], None] = lambda name: None
-        self.is_spoilt = False  # An installed cache may hide something that no dependency can stand for.
+        self.is_spoilt = False  # An installed cache may hide something that no guard can stand for.
         self._asked_by_installed_code: set[str] = set()
-        self._packages: set[str] = set()  # Those that any trace may have called.
-        self._monitor, self._native = Monitor(self._note_start), NativeReads()
+        self._packages: set[str] = set()  # Those that are known to have no native code that is not pure.
+        self._monitor = monitor.Monitor(self._note_start, self._note_call)
+        self._monitor.notable = calls.revealing_functions()
         self._recording = self._busy = self._is_silent = False
         self._folder = ""
         self.forget_users_code()
@@ -124,26 +131,30 @@ class Recorder:
         makers.on_new_set.append(self._note_new_set)
 
     def forget_users_code(self) -> None:
-        self.by_users_code = {}
-        self.unrepeatable: str | None = None
+        self.by_users_code: Record = {}
         self.objection: Reason | None = None  # Why the trace may not be the one that the caller would get.
-        self.spoke = False  # It printed, logged or wrote a file.
+        self.speaks = False  # It printed, logged or wrote a file.
         self._asked_by_users_code: set[str] = set()
         linecache.clearcache()
 
     @property
-    def dependencies(self) -> Dependencies:
-        return self.by_installed_code | self.by_users_code
+    def guards(self) -> list[Guard]:
+        return [Guard(*subject, found) for subject, found in (self.by_installed_code | self.by_users_code).items()]
 
     @property
     def asked(self) -> set[str]:
         return self._asked_by_installed_code | self._asked_by_users_code
 
-    @contextlib.contextmanager
-    def recording(self, is_silent: bool) -> Iterator[None]:
-        """A silent trace is stopped with `Spoke` before it prints, logs, writes a file or runs a program.
+    def is_outdated(self) -> bool:
+        return self.is_spoilt or any(observe(*subject) != found for subject, found in self.by_installed_code.items())
 
-        Its worker's standard streams must lead to a file.
+    @contextlib.contextmanager
+    def recording(
+        self, is_silent: bool, modules: frozenset[str], on_return: dict[CodeType, Callable[[Any], None]]
+    ) -> Iterator[None]:
+        """Raises `Fallback` if the trace is refused. A silent one is, before it prints, logs or writes a file.
+
+        `modules` are the installed ones that the user's code names.
         """
         with contextlib.ExitStack() as undo:
 
@@ -164,7 +175,6 @@ class Recorder:
             wrap(type(os.environ), "__getitem__", lambda _, name: self._read_variable(name))
             wrap(type(os.environ), "__setitem__", lambda _, name, value: self._write_variable(name))
             wrap(type(os.environ), "__iter__", lambda _: self._read("environment", ""))
-            wrap(os, "getcwd", lambda: self._read("cwd", ""))
             wrap(os, "access", lambda path, *_, **options: self._read_path("exists", path, **options))
             wrap(os, "readlink", lambda path, **options: self._read_path("link", path, **options))
             wrap(os, "scandir", lambda path=".": self._read_path("entries", path), _Listing)
@@ -177,10 +187,9 @@ class Recorder:
             wrap(logging.Logger, "isEnabledFor", lambda logger, _: self._read_level(logger.name))
             wrap(logging.Logger, "getEffectiveLevel", lambda logger: self._read_level(logger.name))
             wrap(logging.Logger, "handle", lambda *_: self._speak())
-            for fact in MACHINE_FACTS:
-                module, _, attribute = fact.partition(".")
-                if hasattr(sys.modules.get(module), attribute):
-                    wrap(sys.modules[module], attribute, lambda *_, fact=fact: self._read("machine", fact))
+            for method in "setLevel", "addHandler", "removeHandler":
+                wrap(logging.Logger, method, self._configure_logging)
+            put(np.random.bit_generator, "randbits", self._entropy)
             put(sys, "argv", _Arguments(sys.argv))
             wrap(_Arguments, "__getitem__", lambda *_: self._read("argv", ""))
             wrap(_Arguments, "__iter__", lambda *_: self._read("argv", ""))
@@ -189,13 +198,15 @@ class Recorder:
             self._variables_written: set[str] = set()
             self._folder, self._is_silent, self._recording = working_folder(), is_silent, True
             undo.callback(setattr, self, "_recording", False)
-            written = is_silent and os.lseek(1, 0, os.SEEK_CUR)
-            with self._native.counting(), self._monitor.watching():
-                yield
-            if is_silent and os.lseek(1, 0, os.SEEK_CUR) != written:  # As native code does it.
-                raise Spoke
-            if self._native.were_made and any(map(_has_native_code, self._packages)):
-                self._give_up("read a file through native code")
+            try:
+                self._note_packages(modules)
+                with self._monitor.watching(on_return):
+                    yield
+            except BaseException:  # JAX, or the user's code, may have turned `Stopped` into another error.
+                if not self.objection:
+                    raise
+        if self.objection:
+            raise Fallback(*self.objection)
 
     def after_job(self, only_jax_ran: bool) -> list[str]:
         try:
@@ -206,11 +217,8 @@ class Recorder:
 
     def _audit_hook(self) -> Callable[[str, tuple[Any, ...]], None]:
         def hook(event: str, args: tuple[Any, ...]) -> None:
-            if event in _WATCHED and self._recording:
-                if event == "open" and args[2] & _ACCESS != os.O_WRONLY:
-                    self._native.allow(args[0])
-                if not self._busy:
-                    self._audit(event, args)
+            if event in _WATCHED and self._recording and not self._busy:
+                self._audit(event, args)
 
         return hook
 
@@ -225,18 +233,29 @@ class Recorder:
             if is_read and not isinstance(args[0], int):
                 self._read_path("file", args[0])
         elif _reader(sys._getframe(2)):
-            self._speak()
-            if event in _UNSEEN:
-                self._give_up(_UNSEEN[event])
+            self._untracked(_UNSEEN[event], sys._getframe(2)) if event in _UNSEEN else self._speak()
 
     def _speak(self) -> None:
         if not self._busy and not self._monitor.pauses:
-            self.spoke = True
+            self.speaks = True
             if self._is_silent:
-                raise Spoke
+                self._stop(Reason(Code.SPEAKS))
 
-    def _give_up(self, deed: str) -> None:
-        self.unrepeatable, self.is_spoilt = self.unrepeatable or f"tracing {deed}", True
+    def _configure_logging(self, *_: Any, **__: Any) -> None:
+        if not self._busy and not self._monitor.pauses:
+            self._untracked("configures logging", sys._getframe(1))
+
+    def _stop(self, reason: Reason) -> NoReturn:
+        self.objection = self.objection or reason
+        raise Stopped
+
+    def _untracked(self, deed: str, start: FrameType, is_call: bool = False) -> None:
+        """Refuse the trace, unless it is trusted code that does this, or a call for JAX's own books."""
+        with self._unwatched():
+            frame = calls.responsible(next(each for each in frames(start) if each.f_globals is not globals()), is_call)
+        if frame:
+            self.is_spoilt = True
+            self._stop(Reason(Code.UNREPEATABLE, f"tracing {deed}", calls.place_of(frame.f_code, frame.f_lineno)))
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
@@ -247,38 +266,69 @@ class Recorder:
         finally:
             self._busy = was
 
-    def _note_start(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """For each code object, the first time that a trace runs it."""
+    def _note_start(self, code: CodeType, namespace: dict[str, Any]) -> bool:
+        """For each code object, the first time that a trace runs it. Says whether to watch its calls."""
         with self._unwatched():
             home = packages.installed_home(namespace)
+            if home and packages.is_trusted(home):
+                return False
             self.state.note_code(code, home)
-            package = (home or "").partition(".")[0]
+            if home and not libraries.has_its_calls_watched(home):
+                return False
+            if not home or home.partition(".")[0] not in sys.stdlib_module_names:
+                asked = self._asked_by_installed_code if home else self._asked_by_users_code
+                asked.update(calls.topics_asked_for(code, home))
+                if objection := calls.objection_to(code, namespace, home):
+                    self.objection, self.is_spoilt = self.objection or objection, self.is_spoilt or bool(home)
+        self._note_packages([home] if home else [])
+        return True
+
+    def _note_call(self, frame: FrameType, function: Any) -> None:
+        name = calls.native_name(function)
+        if name is None and getattr(function, "__code__", None) in self._monitor.notable:
+            name = f"{function.__module__}.{function.__name__}"
+        elif name == "_random.Random.seed" and frame.f_locals.get("a") is None:
+            name = "random.Random with no seed"
+        elif name is None or libraries.is_pure(name) or packages.is_trusted(name):
+            return
+        if name == "posix.getcwd":
+            self._read("cwd", "")
+        elif name in QUERIES:
+            self._read("query", name)
+        else:
+            self._untracked(f"calls {name.replace('posix.', 'os.').removeprefix('builtins.')}", frame, True)
+
+    def _entropy(self, bits: int) -> int:
+        frame, objection = sys._getframe(1), self.objection
+        entropy, instruction = _Entropy(int.from_bytes(os.urandom(bits // 8))), frame.f_lasti
+
+        def dropped() -> None:
+            if frame.f_lasti == instruction and calls.callee(frame) == "RandomState":
+                self.objection, self.is_spoilt = objection, was_spoilt
+
+        entropy.on_dropped, was_spoilt = dropped, self.is_spoilt
+        if not self._monitor.pauses:
+            with contextlib.suppress(Stopped):
+                self._untracked("makes a NumPy generator with no seed", frame, True)
+        return entropy
+
+    def _note_packages(self, modules: Any) -> None:
+        """Where not every call shows, a package's native code counts as called as soon as the package is used."""
+        for package in () if monitor.SEES_EVERY_CALL else {name.partition(".")[0] for name in modules} - self._packages:
+            with self._unwatched():
+                is_unknown = calls.has_unknown_native_code(package)
+            if is_unknown:
+                self.is_spoilt = True
+                self._stop(Reason(Code.UNREPEATABLE, "tracing may call native code", f"the package {package}"))
             self._packages.add(package)
-            if libraries.is_core(package) or package in sys.stdlib_module_names or package == "compilefarm":
-                return
-            words = {*code.co_names, *(word for word in code.co_consts if type(word) is str)}
-            asked = self._asked_by_installed_code if home else self._asked_by_users_code
-            asked.update(topic for topic, names in _ASKING.items() if not names.isdisjoint(words))
-            if "random" in words and not _READS_RANDOM_STATE.isdisjoint(words):
-                self.objection, self.is_spoilt = Reason(Code.RANDOM_STATE, "random"), bool(home)
-            elif not home and (deed := order.process_dependence(code, namespace)):
-                self.objection = Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` {deed}")
-            elif False:
-                self._give_up(f"used {package}, which reads files through native code")
 
     def _note_new_set(self, frame: FrameType) -> None:
         with self._unwatched():
             if not packages.installed_home(frame.f_globals) and order.may_be_iterated(frame.f_code, frame.f_lasti):
                 self.objection = Reason(Code.PROCESS_DEPENDENT, f"`{frame.f_code.co_qualname}` {order.ITERATES_A_SET}")
 
-    def note_packages(self, modules: Any) -> None:
-        """For installed modules that the user's code names. Native code starts with no event."""
-        self._packages.update(found := {name.partition(".")[0] for name in modules})
-        for package in found - found:
-            self.unrepeatable = f"tracing may use {package}, which reads files through native code"
-
     def _stat(self, path: Any, *args: Any, **options: Any) -> None:
-        callers = [frame.f_code.co_name for frame, _ in zip(_frames(sys._getframe(2)), range(2), strict=False)]
+        callers = [frame.f_code.co_name for frame, _ in zip(frames(sys._getframe(2)), range(2), strict=False)]
         if not isinstance(path, int):
             self._read_path(
                 "exists" if any(name in _ONLY_ASKS_IF_THERE for name in callers) else "stat", path, **options
@@ -291,29 +341,32 @@ class Recorder:
     def _write_variable(self, name: Any) -> None:
         """Whether a write changes anything, and so whether it is replayed, depends on what was there."""
         if name not in self._variables_written:
-            self._note(self.by_users_code, f"variable:{name}")
+            self._note(self.by_users_code, "variable", os.fsdecode(name))
             self._variables_written.add(name)
 
     def _read_level(self, name: Any, only_for_users: bool = False) -> None:
-        frames = (frame.f_globals for frame in _frames(sys._getframe(2)))
-        asker = next(namespace for namespace in frames if namespace.get("__name__") not in ("logging", __name__))
+        namespaces = (frame.f_globals for frame in frames(sys._getframe(2)))
+        asker = next(namespace for namespace in namespaces if namespace.get("__name__") not in ("logging", __name__))
         home = None if self._busy else packages.installed_home(asker)
         if not self._busy and (not home or not (only_for_users or libraries.is_core(home))):
-            self._note(self.by_installed_code if home else self.by_users_code, f"level:{name or 'root'}")
+            self._note(self.by_installed_code if home else self.by_users_code, "level", name or "root")
 
     def _dynamic_import(self, name: str, package: str | None = None, level: int = 0) -> None:
         if not level and name in sys.modules and packages.is_installed(name):
-            self._note(self.by_users_code, f"module:{packages.root(name)}")
+            self._note(self.by_users_code, "module", packages.root(name))
 
     def _importing(self, find_and_load: Any) -> Any:
         """An installed module comes out the same in every process, so what runs as it is imported is of no interest."""
 
         def importing(name: str, *args: Any, **kwargs: Any) -> Any:
-            with self._native.uncounted():
-                with self._unwatched():
-                    is_installed = packages.is_installed(name)
-                with self._monitor.paused() if is_installed else contextlib.nullcontext():
-                    return find_and_load(name, *args, **kwargs)
+            with self._unwatched():
+                is_installed = packages.is_installed(name)
+            if not is_installed:
+                return find_and_load(name, *args, **kwargs)
+            with self._monitor.paused(), _keeping_filters():
+                module = find_and_load(name, *args, **kwargs)
+            self._note_packages([] if self._monitor.pauses else [name])
+            return module
 
         return importing
 
@@ -324,13 +377,11 @@ class Recorder:
         with self._unwatched():
             is_installed = packages.is_installed(name)
         if is_installed:
-            if self._monitor.pauses <= 1:  # It is not merely imported by another installed module.
-                self.note_packages([name])
             self.imported.append(name)
-            self._note(self.by_installed_code, f"module:{packages.root(name)}")
+            self._note(self.by_installed_code, "module", packages.root(name))
         else:
             self.on_import(name)
-            self._note(self.by_users_code, f"module:{name}")
+            self._note(self.by_users_code, "module", name)
 
     def _read_path(self, kind: str, path: Any, dir_fd: int | None = None, **_: Any) -> None:
         if self._busy or (self._monitor.pauses and _is_listing_distributions()):
@@ -339,13 +390,14 @@ class Recorder:
             if not _reader(sys._getframe(1)):  # JAX looks at thousands of paths for its tracebacks.
                 return
         if dir_fd is not None or isinstance(path, int):
-            self._give_up("read through a folder's descriptor")
+            self._untracked("reads through a folder's descriptor", sys._getframe(1))
         elif isinstance(path, str | bytes | os.PathLike):
             name = os.fsdecode(path)
             with self._unwatched():
                 package, folder = packages.is_installed_file(name), working_folder()
             if package:
-                return self._read("module", package)
+                self._read("module", package[0])
+                return self._read("installed file", package[1]) if kind == "file" and package[1] else None
             names = [name]
             if folder != self._folder and not os.path.isabs(name):  # The change may have been relative, or not.
                 names = [whole := os.path.join(folder, name), os.path.relpath(whole, self._folder)]
@@ -363,42 +415,36 @@ class Recorder:
                 record = self.by_installed_code if is_shared else self.by_users_code
             else:
                 return
-        self._note(record, f"{kind}:{os.fsdecode(name)}", folder)
+        self._note(record, kind, os.fsdecode(name), folder)
 
-    def _note(self, record: Dependencies, dependency: str, folder: str = "") -> None:
-        if self._busy or (dependency in record and dependency.startswith(("module:", "level:"))):
+    def _note(self, record: Record, kind: str, subject: str, folder: str = "") -> None:
+        if self._busy or ((kind, subject) in record and kind in ("module", "level")):
             return
-        kind, _, name = dependency.partition(":")
         with self._unwatched():
-            found = observe(f"{kind}:{os.path.join(folder, name)}" if folder else dependency)
-        if record.setdefault(dependency, found) != found or found == UNREADABLE:
-            self._give_up(f"read {name}, which does not stay the same")
+            found = observe(kind, os.path.join(folder, subject) if folder else subject)
+        if record.setdefault((kind, subject), found) != found or found == UNREADABLE:
+            self._untracked(f"reads {subject}, which does not stay the same", sys._getframe(1))
 
 
-def _has_native_code(package: str) -> bool:
-    """The C library and XLA read a few bytes about the machine now and then, so a count alone is not enough."""
-    if libraries.is_core(package) or package in sys.stdlib_module_names or package in packages.requirements("jax"):
-        return package in ("ctypes", "_ctypes", "dbm", "_dbm", "_gdbm")
-    modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == package]
-    files = [str(packages.namespace(module).get("__file__")) for module in modules]
-    return package == "cffi" or any(file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)) for file in files)
-
-
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
+@contextlib.contextmanager
+def _keeping_filters() -> Iterator[None]:
+    """An import may add warning filters, and that is no write of the trace's."""
+    filters = warnings.filters[:]
+    try:
+        yield
+    finally:
+        warnings.filters[:] = filters  # type: ignore[index]
 
 
 def _is_listing_distributions() -> bool:
     """NumPy looks up its own metadata when SciPy imports it, and that searches every folder on the path."""
-    return any(frame.f_globals.get("__name__") == "importlib.metadata" for frame in _frames(sys._getframe()))
+    return any(frame.f_globals.get("__name__") == "importlib.metadata" for frame in frames(sys._getframe()))
 
 
 def _reader(start: FrameType) -> str | None:
     """The innermost module outside the standard library that a read is for, or None if the read cannot matter."""
     reader, is_for_source = None, False
-    for frame in _frames(start):
+    for frame in frames(start):
         module = str(frame.f_globals.get("__name__"))
         if module == __name__:
             continue

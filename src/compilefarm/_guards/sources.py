@@ -27,16 +27,17 @@ _STARTED = _start_time()  # A worker inherits its fork server's, as it does its 
 _found: dict[str, tuple[Any, str]] = {}  # By file, with the spec of the import that it is true of.
 
 
-def of(members: dict[str, Any]) -> str | None:
+def of(module: str) -> str:
     """The digest of a module's file, or a word that matches no other if the module was made from an earlier text."""
-    file: Any = members.get("__file__")
+    members = packages.namespace(sys.modules[module]) if sys.modules.get(module) else {}
     spec = members.get("__spec__")
-    if file not in _found or _found[file][0] is not spec:
+    file: Any = members.get("__file__") if members else getattr(packages.find_spec(module), "origin", None)
+    if not spec or file not in _found or _found[file][0] is not spec:
         try:
             with open(file, "rb") as stream:
                 text, is_recent = stream.read(), os.fstat(stream.fileno()).st_ctime >= _STARTED
         except (OSError, TypeError):
-            return None
+            return ""
         is_outdated = is_recent and file.endswith(".py") and not _gives(text, file, members)
         _found[file] = spec, os.urandom(16).hex() if is_outdated else digest(text)
     return _found[file][1]

@@ -81,6 +81,7 @@ class Journal:
     """Made before a trace."""
 
     def __init__(self, objects: list[Any]) -> None:
+        self.objects = objects
         self._before = [(target, _parts(target)) for target in {id(o): o for o in [None, *objects]}.values()]
 
     def writes(self) -> list[Write]:
@@ -97,12 +98,17 @@ class Journal:
                 if write := _difference(target, kind, before[kind], now):
                     writes.append(write)
                     undoing.append(_difference(target, kind, now, before[kind]))
-            if target is not None and memos.is_memoised(target) and (calls := memos.calls(target)):
-                writes.append(Write(target, "memo", calls))
-                target.cache_clear()
         replay(filter(None, undoing))
         # Several bindings may stand for one variable, and that does no harm, since they write the same.
         return writes
+
+
+def take_memos(objects: list[Any]) -> list[Write]:
+    """What the user's `lru_cache`s hold, which this empties."""
+    found = [Write(each, "memo", calls) for each in objects if memos.is_memoised(each) and (calls := memos.calls(each))]
+    for write in found:
+        write.target.cache_clear()
+    return found
 
 
 def replay(writes: Any) -> None:
@@ -138,21 +144,6 @@ def _put(target: Any, kind: str, key: Any, value: Any) -> None:
         holder = target.owner if kind == "variable" else recipes.attributes(target)
     owner = next(base for base in type(holder).__mro__ if holder is os.environ or not recipes.is_python_class(base))
     owner.__delitem__(holder, key) if value is ABSENT else owner.__setitem__(holder, key, value)
-
-
-def outline(writes: list[Write], objects: list[Any]) -> frozenset[str]:
-    """Enough of some writes to tell whether a trace in another process made them too."""
-    places = {id(value): place for place, value in enumerate(objects)} if writes else {}
-
-    def brief(value: Any) -> str:
-        return repr(value) if type(value) in _BY_VALUE else ""
-
-    return frozenset(
-        f"{places[id(target)]} {kind} {brief(key)} {brief(value)}"
-        for target, kind, changed, _ in writes
-        if target is not None and kind != "memo"
-        for key, value in (changed.items() if type(changed) is dict else [(len(changed), None)])
-    )
 
 
 def touched(writes: Any) -> list[Any]:

@@ -74,8 +74,6 @@ _STARTUP = frozenset(
 _INERT = frozenset(
     [
         "jax_array_garbage_collection_guard",
-        "jax_captured_constants_report_frames",
-        "jax_captured_constants_warn_bytes",
         "jax_compiler_detailed_logging_min_ops",
         "jax_debug_log_modules",
         "jax_dump_ir_modes",

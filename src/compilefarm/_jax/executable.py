@@ -51,16 +51,12 @@ class CallingConvention(NamedTuple):
     def joined(self, compiled: "CallingConvention") -> "CallingConvention":
         return self._replace(fields=compiled.fields | self.fields, devices=compiled.devices, options=compiled.options)
 
-    def essence(self) -> Any:
+    def results_depend_on(self) -> Any:
         """What decides the results besides the program: the arguments used, and the hoisted constants."""
-        return essence(self.fields["kept_var_idx"], self.constants)
+        return sorted(self.fields["kept_var_idx"]), [c if is_keys(c) else np.array(c) for c in self.constants]
 
     def load(self, data: bytes) -> Any:
         return load(data, self.devices, self.options, self.fields["host_callbacks"])
-
-
-def essence(kept: Iterable[int], constants: Iterable[Any]) -> Any:
-    return sorted(kept), [c if is_keys(c) else np.array(c) for c in constants]
 
 
 def load(data: bytes, devices: tuple[Any, ...], packed_options: bytes, callbacks: Sequence[Any]) -> Any:

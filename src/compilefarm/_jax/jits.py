@@ -21,7 +21,7 @@ class Watcher(contextlib.AbstractContextManager[None]):
     def supplied(self, program: Any, artifact: Any, loaded: Any, asked: float) -> None:
         """The program cache has given the call an executable, which it asked for at this time."""
 
-    def saw(self, unloaded: Any, constants: list[Any]) -> None:
+    def saw(self, unloaded: Any, out_tree: Any, constants: list[Any]) -> None:
         """The call has run this executable."""
 
 
@@ -99,7 +99,8 @@ def watcher() -> Watcher | None:
 
 def _fastpath_data(executable: Any, *args: Any) -> Any:
     if executable is not None and (watching := watcher()):
-        watching.saw(executable._unloaded_executable, args[private.parameters("fastpath_data").index("const_args") - 1])
+        given = dict(zip(private.parameters("fastpath_data")[1:], args, strict=False))
+        watching.saw(executable._unloaded_executable, given["out_tree"], given["const_args"])
     return private.fastpath_data(executable, *args)
 
 

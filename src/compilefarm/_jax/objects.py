@@ -202,10 +202,18 @@ class RecordedTraceback:
 
 
 def recorded(value: Any) -> Recipe | None:
-    if not _is_jaxlibs(type(value), "Traceback"):
+    if not is_traceback(value):
         return None
     frames = [(f.file_name, f.function_name, f.function_start_line, f.line_num) for f in value.frames]
     return RecordedTraceback, (frames,)
+
+
+def is_shown_in_tracebacks(frame: Any) -> bool:
+    return bool(sys.modules["jax._src.traceback_util"].include_frame(frame))
+
+
+def is_traceback(value: Any) -> bool:
+    return _is_jaxlibs(type(value), "Traceback")
 
 
 def make_option(name: str | None) -> Any:

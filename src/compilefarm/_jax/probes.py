@@ -118,7 +118,8 @@ def _compiled() -> tuple[Any, CallingConvention]:
 def _lower() -> None:
     _, convention = _compiled()
     _expect(
-        convention.essence() == ([1], []) and convention.out_tree.unflatten([0]) == {"out": 0}, "a lowering was misread"
+        convention.results_depend_on() == ([1], []) and convention.out_tree.unflatten([0]) == {"out": 0},
+        "a lowering was misread",
     )
 
 

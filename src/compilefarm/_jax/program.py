@@ -7,7 +7,7 @@ import numpy as np
 
 from .._reasons import Code, Fallback
 from .compiling import Program, Provider, digest_module, providing
-from .executable import FROM_THE_TRACE, CallingConvention, essence
+from .executable import FROM_THE_TRACE, CallingConvention
 from .signature import Signature
 
 
@@ -59,11 +59,8 @@ class Lowering:
 
     def traced_half(self) -> CallingConvention:
         """The part of the calling convention that may hold the user's objects, and needs no executable."""
-        fields = {name: self._computation.compile_args[name] for name in FROM_THE_TRACE}
+        fields = {name: self._computation.compile_args[name] for name in (*FROM_THE_TRACE, "kept_var_idx")}
         return CallingConvention(fields, (), b"", self._arguments, self._out_tree, self.constants)
-
-    def essence(self) -> Any:
-        return essence(self._computation.compile_args["kept_var_idx"], self.constants)
 
     def program(self) -> Program:
         """The program, without compiling it."""

@@ -10,7 +10,9 @@ from typing import Any
 from .._jax import rules as jax_rules
 from .._reasons import Code, Fallback
 from . import equinox, flax, numerics, numpyro, python
+from .equinox import cut_stacks as cut_stacks
 from .equinox import generated_from as generated_from
+from .equinox import is_a_stack as is_a_stack
 from .flax import MADE_ANEW as MADE_ANEW
 from .rules import Rules
 from .rules import State as State
@@ -34,7 +36,7 @@ def _names(*lists: str) -> frozenset[str]:
 
 
 _CORE, _MACHINERY = _names(numerics.CORE, python.CORE), _names(python.MACHINERY)
-_UNWATCHED = _CORE | _names(python.SELF_CONTAINED, "compilefarm")
+_SELF_CONTAINED = _names(python.SELF_CONTAINED, "compilefarm")
 _REVIEWED = _names(*(rules.reviewed for rules in _ALL))
 _PURE, _IMPURE = _names(*(rules.pure for rules in _ALL)), _names(python.IMPURE)
 _CARRIED = [state for rules in _ALL for state in rules.carried]
@@ -55,7 +57,11 @@ def is_reviewed(module: str) -> bool:
 
 
 def has_its_calls_watched(module: str) -> bool:
-    return module.partition(".")[0] not in _UNWATCHED
+    return not is_core(module) and not is_self_contained(module)
+
+
+def is_self_contained(module: str) -> bool:
+    return module.partition(".")[0] in _SELF_CONTAINED
 
 
 @functools.cache
@@ -66,7 +72,7 @@ def is_pure(name: str) -> bool:
 
 def is_opaque(kind: type) -> bool:
     """Whether there is nothing to compare in an object's attributes."""
-    return is_machinery(kind.__module__) or kind.__module__ == "typing" or jax_rules.is_tracing_state(kind)
+    return kind.__module__ in ("typing", "typing_extensions") or jax_rules.is_tracing_state(kind)
 
 
 @functools.cache

@@ -1,7 +1,13 @@
 """Equinox, the libraries built on it, and the type checkers that it is used with."""
 
+import itertools
+import traceback
+from collections.abc import Iterable, Iterator
+from types import CellType
 from typing import Any
 
+from .._files import OUR_FOLDER
+from .._jax.objects import is_shown_in_tracebacks
 from .rules import Rules, State
 
 RULES = Rules(
@@ -13,7 +19,47 @@ RULES = Rules(
         State("jaxtyping._config", "config.jaxtyping_disable"),
     ),
     variables={"equinox": "EQX_", "jaxtyping": "JAXTYPING_"},
+    # One marks its frame with random bytes, and the other looks for the marks and formats the stack. See `Stack`.
+    harmless="equinox._jit:_call equinox._errors:branched_error_if_impl",
 )
+
+
+class Stack:
+    """The frames that `error_if` shows, innermost first: those of the trace, and then those of whoever loads it."""
+
+    def __init__(self, inner: list[Any]) -> None:
+        self._inner, self._outer = inner, list[Any]()
+        for frame, line in traceback.walk_stack(None):
+            if mark := "__equinox_jit_id__" in frame.f_code.co_varnames and frame.f_locals.get("__equinox_jit_id__"):
+                self._outer.append(mark)
+            if is_shown_in_tracebacks(frame) and not frame.f_code.co_filename.startswith(OUR_FOLDER):
+                self._outer.append(
+                    traceback.FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name, lookup_line=False)
+                )
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._inner
+        yield from (each if type(each) is bytes else traceback.format_list([each])[0] for each in self._outer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stack, (self._inner,)
+
+
+def is_a_stack(value: Any) -> bool:
+    if type(value) is list and value and type(value[0]) is str:
+        return value[0].startswith('  File "') and all(type(item) in (str, bytes) for item in value)
+    return type(value) is Stack
+
+
+def cut_stacks(objects: Iterable[Any]) -> list[str]:
+    """Take a worker's own frames out of the stacks that these objects hold. Returns the frames that are left."""
+    left = []
+    for cell in objects:
+        if type(cell) is CellType and cell != CellType() and is_a_stack(cell.cell_contents):
+            inner = list(itertools.takewhile(lambda each: OUR_FOLDER not in str(each), cell.cell_contents))
+            cell.cell_contents = Stack([each for each in inner if type(each) is str])
+            left += cell.cell_contents._inner
+    return left
 
 
 def generated_from(function: Any) -> list[Any] | None:

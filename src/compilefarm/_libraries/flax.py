@@ -8,7 +8,10 @@ MADE_ANEW = {"flax.ids.FlaxId": ("flax.ids", "uuid")}
 
 RULES = Rules(
     reviewed="flax optax chex haiku",
-    bookkeeping={"flax": "uuid _STATE_DICT_REGISTRY update_context_stacks"},  # See `wrappers.around_a_trace`.
+    bookkeeping={
+        "flax": "uuid _STATE_DICT_REGISTRY update_context_stacks",  # For the last, see `wrappers.around_a_trace`.
+        "haiku": "frame_ids",  # A counter, of which only sameness matters.
+    },
     carried=(
         State("flax.core.spmd", "_axis_rules.rules", empty_by_default=True),
         State("flax.configurations", "config._values"),

@@ -18,7 +18,8 @@ MACHINERY = """
 # These ask for the time, the thread or the stack only to keep their own books, so their calls are not watched.
 SELF_CONTAINED = """
     _collections_abc _py_warnings _weakrefset annotationlib concurrent importlib _frozen_importlib
-    _frozen_importlib_external inspect linecache logging queue reprlib threading tokenize warnings weakref
+    _frozen_importlib_external inspect linecache logging queue reprlib threading tokenize typing_extensions
+    warnings weakref
 """
 # The exceptions: functions of those modules that hand such an answer to their caller.
 REVEALING = """

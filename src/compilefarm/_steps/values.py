@@ -6,10 +6,11 @@ import numbers
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from .._guards.guard import Evidence
 from .._reasons import Reason
 from .._storage.entry import Entry
 from .._storage.store import CacheOption
@@ -86,19 +87,6 @@ class Keyed(NamedTuple):
         return self.snapshot.fingerprint.objects
 
 
-class Evidence(NamedTuple):
-    """What a trace in a worker read and did. A function entry's header holds these fields."""
-
-    dependencies: dict[str, str]
-    pages: Sequence[str] = ()  # The names of those that sketch the installed state that it read.
-    unrepeatable: str | None = None  # What it did that no dependency can stand for.
-    # Each with its category, as a place in the walk or a name, and its message, file and line.
-    warnings: Sequence[tuple[Any, str, str, int]] = ()
-    has_writes: bool = False  # They are pickled with the calling convention, since the two may share objects.
-    spoke: bool = False  # It printed, logged or wrote a file.
-    seconds: float = 0
-
-
 class Artifact(NamedTuple):
     """An executable that any process with the same target can load."""
 
@@ -122,9 +110,8 @@ class Certificate(NamedTuple):
     """What an isolated trace lowered to, when its worker is not to compile."""
 
     module: str  # A digest.
-    essence: str  # Likewise, of the arguments used and the hoisted constants.
+    outline: frozenset[str]  # Of all else that it gave.
     traced_half: bytes  # Of the calling convention, pickled with the writes.
-    written: frozenset[str]  # The writes in outline.
     imports: tuple[str, ...]
     evidence: Evidence
 

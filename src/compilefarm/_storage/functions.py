@@ -1,6 +1,7 @@
-"""Calling conventions by function key. A key has a few slots, one for each set of dependencies seen with it."""
+"""Calling conventions by function key. A key has a few slots, one for each set of guards seen with it."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from .entry import Entry
 from .store import Store
@@ -46,12 +47,16 @@ class Pages(dict[str, Entry]):
                 store.write(PAGES, name, self[name])
 
 
+def _conditions(entry: Entry) -> tuple[Any, ...]:
+    return sorted(map(tuple, entry.header["guards"])), bool(entry.header.get("only_for_plain_jit"))
+
+
 def add(store: Store, key: str, entry: Entry, is_first: bool = False) -> None:
-    """Take the slot with the same dependencies, or the first free one, or the least recently used."""
+    """Take the slot with the same guards, or the first free one, or the least recently used."""
 
     def is_available(slot: str) -> bool:
         held = store.read(KIND, slot)
-        return held is None or held.header["dependencies"] == entry.header["dependencies"]
+        return held is None or _conditions(held) == _conditions(entry)
 
     slots = _slots(key)[: 1 if is_first else None]
     slot = next(filter(is_available, slots), None) or min(slots, key=lambda slot: store.last_used(KIND, slot))

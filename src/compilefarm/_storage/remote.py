@@ -156,8 +156,8 @@ class Remote:
 
 
 def may_leave(entry: Entry, store: Store) -> bool:
-    """Whether a function's entry is neither a refusal nor a way to guess an environment variable."""
-    if "refusal" in entry.header or secrets.in_dependencies(entry.header["dependencies"]):
+    """Whether a function's entry is of use to this release, and no way to guess an environment variable."""
+    if "refusal" in entry.header or "guards" not in entry.header or secrets.in_guards(entry.header["guards"]):
         return False
     return not any(secrets.in_page(name, functions.page_reader(store)) for name in entry.header["pages"])
 

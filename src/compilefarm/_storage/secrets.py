@@ -1,24 +1,19 @@
 """Whether stored evidence holds a digest against which a guess at an environment variable could be tried."""
 
-import os
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
-from .._digest import digest, digest_of_text
+from .._digest import digest
+from .._guards.guard import Page
 
-_SHORTEST = 8  # Shorter values, such as "1" or "cpu", are in every library by chance.
 _pages: dict[str, bool] = {}
 
 
-def in_dependencies(dependencies: dict[str, str]) -> bool:
+def in_guards(guards: Iterable[Sequence[str]]) -> bool:
     """That a variable is not set is no secret."""
-    kinds = "variable:", "environment:", "argv:"
-    return any(name.startswith(kinds) and found != digest("None") for name, found in dependencies.items())
+    return any(kind in ("variable", "environment", "argv") and found != digest("None") for kind, _, found in guards)
 
 
 def in_page(name: str, read: Callable[[str], bytes | None]) -> bool:
-    """A library may have kept a variable's value when it was imported."""
-    if name not in _pages:
-        values = {digest_of_text(value).encode() for value in os.environ.values() if len(value) >= _SHORTEST}
-        _pages[name] = not values.isdisjoint(re.findall(rb"s([0-9a-f]{16})", read(name) or b""))
-    return _pages[name]
+    if name not in _pages and (data := read(name)):
+        _pages[name] = Page.decode(data).has_a_secret
+    return _pages.get(name, False)

@@ -19,7 +19,7 @@ TABLE = re.findall(r"typical/(\w+)\.py\) \| `(\w+)` \| `(\w+)` \|", (ROOT / "doc
 
 def test_the_table_lists_every_typical_program():
     assert sorted(name for name, _, _ in TABLE) == sorted(
-        path.stem for path in (ROOT / "tests" / "typical").glob("*.py")
+        path.stem for path in (ROOT / "tests" / "libraries" / "typical").glob("*.py")
     )
 
 
@@ -28,7 +28,7 @@ def test_the_table_of_routes_is_true(box, name, cold, warm):
     if "nnx" in name:
         need_nnx()
     box.script(
-        (ROOT / "tests" / "typical" / f"{name}.py").read_text(),
+        (ROOT / "tests" / "libraries" / "typical" / f"{name}.py").read_text(),
         """
         function = cf.compile_all(step, (state,))
         went(function, sys.argv[1])

@@ -4,7 +4,6 @@ import copy
 import functools
 import gc
 import inspect
-import os
 import subprocess
 import sys
 import threading
@@ -19,6 +18,7 @@ import pytest
 from checks import farmed, identical, no_jax_compiles, routes, sign, signers, went, x
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sandbox import ROOT
 
 import compilefarm as cf
 from compilefarm._jax import capabilities
@@ -239,6 +239,8 @@ def test_a_fork_gets_an_error_whatever_it_calls(box):
 @pytest.mark.slow
 def test_static_types_keep_the_wrapped_signature(tmp_path):
     (tmp_path / "typed.py").write_text("""\
+from sandbox import ROOT
+
 import compilefarm as cf
 @cf.jit
 def plain(a: int, *, b: str = "") -> float: return 1.0
@@ -259,7 +261,7 @@ Model().method(1, 2)
         "--ignore-missing-imports",
         "--follow-imports=silent",
     ]
-    source = os.path.join(os.path.dirname(os.path.dirname(__file__)), "src")
+    source = str(ROOT / "src")
     result = subprocess.run(
         [*command, "typed.py"], cwd=tmp_path, capture_output=True, text=True, env={"MYPYPATH": source}
     )

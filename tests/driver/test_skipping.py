@@ -6,12 +6,7 @@ import signal
 import psutil
 import pytest
 from clusters import install
-from sandbox import FOUR_CPUS, finished, is_running, until
-from test_plugin import PYTEST
-
-from compilefarm._driver import certifying
-from compilefarm._guards.installed import Page
-from compilefarm._storage.entry import Entry
+from sandbox import FOUR_CPUS, PYTEST, finished, is_running, until
 
 AUTO = ("-m", "compilefarm", "run", "--retrace", "auto", "main.py")
 # JAX itself says which functions it lowered.
@@ -56,14 +51,6 @@ def test_state_that_one_function_reads_costs_the_others_one_run(box):
         print(jax.jit(configured)(x), [jax.jit(other, static_argnums=1)(x, k) for k in range(4)])
     """)  # fmt: skip
     assert lowered(like_plain_jax(box, runs=3)) == ["configured"]
-
-
-def test_a_worker_is_replaced_only_if_it_has_read_what_differs():
-    readings = certifying._Readings()
-    readings.pages = [Entry.of({}, Page({("tuned", ""): {"GAIN": "0x2"}}, []).encode())]
-    for state, is_tainted in ("state:tuned::OTHER", False), ("state:other::GAIN", False), ("state:tuned::GAIN", True):
-        readings.differing.add(state)
-        assert readings.is_tainted() == is_tainted
 
 
 def test_users_libraries_and_eager_operations_all_skip(box):
@@ -122,7 +109,8 @@ def test_an_edit_is_seen_and_a_slow_trace_is_named(box):
     assert changed.stdout == "10.0\n"
     assert re.search(r"slow was traced for .* s: .*gain.* changed", changed.stderr)
     box.write("main.py", (box.home / "main.py").read_text().replace("GAIN = 2", "GAIN = 3"))
-    assert box.run(python=AUTO).stdout == "15.0\n"
+    edited = box.run(python=AUTO)
+    assert edited.stdout == "15.0\n" and re.search(r"slow was traced for .* s: .*GAIN.* changed", edited.stderr)
 
 
 def test_a_program_that_relies_on_jaxs_old_trace_gets_it(box):
@@ -168,30 +156,65 @@ def test_a_call_that_compiles_nothing_starts_no_worker_in_a_later_run(box):
 
 
 def test_a_costly_key_is_left_out_only_while_the_trace_is_quicker(box):
+    """The clock moves only as this says: a key takes 2 s, and a trace takes TRACE."""
     program(box, """
         import time
-        TABLE = [[[k]] for k in range(50_000)]
-        def step(a):
-            time.sleep(float(os.environ["PAUSE"]))
-            return a * len(TABLE)
-        print(jax.jit(step)(x))
+        from compilefarm._driver import skipping
+        now, key = [0.0], skipping.key
+        def spend(seconds): now[0] += seconds
+        def lowering(event, *_, **__): spend(float(os.environ["TRACE"]) * event.endswith("mlir_module_duration"))
+        time.perf_counter, skipping.key = lambda: now[0], lambda *args: spend(2) or key(*args)
+        jax.monitoring.register_event_duration_secs_listener(lowering)
+        print(jax.jit(lambda a: a * 2)(x))
     """)  # fmt: skip
-    box.run(python=AUTO, PAUSE="0")
-    assert "its key takes longer than its trace" in box.run(python=AUTO, PAUSE="8").stderr
-    assert "its key takes longer than its trace" not in box.run(python=AUTO, PAUSE="0.2").stderr
+    box.run(python=AUTO, TRACE="1")
+    assert "its key takes longer than its trace" in box.run(python=AUTO, TRACE="8").stderr
+    assert lowered(box.run(python=AUTO, TRACE="8")) == []
 
 
 def test_verify_names_the_function_that_differs(box):
+    box.write("outside.py", "import os\ndef gain(): return os.getpriority(os.PRIO_PROCESS, int(os.environ['WATCHED']))")
     program(box, """
-        def unseen(a): return a * (os.getpriority(os.PRIO_PROCESS, int(os.environ["WATCHED"])) == 19)
+        import outside
+        def unseen(a): return a * (outside.gain() == 19)
         print(jax.jit(unseen)(x)[0])
     """)  # fmt: skip
     sleeper = box.start(python=("-c", "input()"))
-    verify, watched = [word.replace("auto", "verify") for word in AUTO], {"WATCHED": str(sleeper.pid)}
+    verify = [word.replace("auto", "verify") for word in AUTO]
+    watched = {"WATCHED": str(sleeper.pid), "COMPILEFARM_TRUST": "outside"}
     assert box.run(python=AUTO, **watched).stdout == box.run(python=verify, **watched).stdout == "0.0\n"
     psutil.Process(sleeper.pid).nice(19)
     assert "RuntimeError: unseen: tracing it gives another" in box.run(python=verify, status=1, **watched).stderr
+    del watched["COMPILEFARM_TRUST"]
+    assert box.run(python=AUTO, **watched).stdout == "1.0\n"
     finished(sleeper, input="\n")
+
+
+def test_a_build_warms_a_run_unless_the_trace_speaks(box):
+    box.write("model.py", "def quiet(a): return a * 2\ndef loud(a): print('tracing'); return a * 3")
+    box.script("import model\nwent(cf.compile_all(model.quiet, (x,)), sys.argv[1])\n"
+               "went(cf.compile_all(model.loud, (x,)), sys.argv[1])")  # fmt: skip
+    box.write("build.py", (box.home / "main.py").read_text())
+    box.run("worker", python=("build.py",))
+    run = program(box, """
+        import model
+        print(jax.jit(model.quiet)(x), jax.jit(model.loud)(x))
+    """).run(python=AUTO)  # fmt: skip
+    assert lowered(run) == ["loud"] and run.stdout.startswith("tracing")
+    box.run("cached", python=("build.py",))
+
+
+def test_a_later_enable_turns_skipping_off_only_if_it_says_so(box):
+    program(box, """
+        import compilefarm as cf
+        def first(a): return a + 1
+        def second(a): return a + 2
+        cf.enable()
+        print(jax.jit(first)(x))
+        cf.enable(retrace="always")
+        print(jax.jit(second)(x))
+    """)  # fmt: skip
+    assert lowered(like_plain_jax(box)) == ["second"]
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,8 @@ import re
 import signal
 
 import pytest
-from sandbox import finished, is_running, until
+from sandbox import PYTEST, finished, is_running, until
 
-PYTEST = ("-m", "pytest", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "-p", "no:jaxtyping")
 HEADER = """
     import os, sys, time
     import jax, numpy as np, pytest

@@ -23,9 +23,19 @@ RUNNER = """
                 results[name] = [repr(error), None, None]
     print(json.dumps(results))
 """
+PLAIN_RUNNER = """
+    import importlib, json
+    cf.enable(retrace="auto")
+    results = {}
+    for number, name in enumerate(json.load(open("rows.json"))):
+        module = importlib.import_module(f"row{number}")
+        results[name] = float(jax.jit(module.f)(np.ones(1, np.float32))[0])
+        getattr(module, "undo", int)()
+    print(json.dumps(results))
+"""
 
 
-def run_with(box, k, **variables):
+def run_with(box, k, runner=RUNNER, **variables):
     for number, source in enumerate(ROWS.values()):
         for mark, text in ("$K", k), ("$H", f"helper{number}"), ("$M", f"row{number}"), ("$D", "data"):
             source = source.replace(mark, str(text))
@@ -42,7 +52,7 @@ def run_with(box, k, **variables):
     for name in [f"several/{i}" for i in range(k)] + ["only_3"] * (k == 3):
         box.write(name, "")
     variables |= {"GAIN": str(k)} | ({"ONLY_3": ""} if k == 3 else {})
-    return json.loads(box.script(RUNNER).run(k, **variables).stdout)
+    return json.loads(box.script(runner).run(k, **variables).stdout)
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +71,12 @@ pytestmark = pytest.mark.xdist_group("ways")
 @pytest.mark.parametrize("name", ROWS)
 def test_the_answer_follows_the_value(runs, name):
     assert [run[name][0] for run in runs] == [2, 2, 3], [run[name] for run in runs]
+
+
+def test_the_answers_follow_the_values_under_auto(box):
+    for k, seed in (2, "1"), (2, "2"), (3, "2"):
+        answers = run_with(box, k, PLAIN_RUNNER, PYTHONHASHSEED=seed)
+        assert {name: answer for name, answer in answers.items() if answer != k} == {}
 
 
 @pytest.mark.parametrize("name", FAST)

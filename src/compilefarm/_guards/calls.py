@@ -1,0 +1,140 @@
+"""Names native callables, and says what a code object does that no call shows."""
+
+import functools
+import importlib.machinery
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from .. import _libraries as libraries
+from .._fingerprint import packages, recipes
+from .._fingerprint.graph import DOCS, FILES, LINES, MODULES, ORDER
+from .._reasons import Code, Reason
+from . import order
+from .flow import Flow
+
+_DESCRIPTORS = (
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    types.MethodWrapperType,
+)
+# The names by which code asks for what a key leaves out.
+_ASKING = {DOCS: {"__doc__", "getdoc", "help"}, ORDER: {"vars", "__dict__", "getmembers_static"}}
+_SOURCE = {"getsource", "getsourcelines", "findsource"}
+_ASKING_WHERE = {
+    MODULES: {"__module__", "getmodule"},
+    FILES: {"co_filename", "getfile", "getsourcefile", "getabsfile", "getmodule", *_SOURCE},
+    LINES: {"co_firstlineno", "co_lines", "co_positions", "tb_lineno", "extract_tb", "format_exc", *_SOURCE},
+}
+_READS_RANDOM_STATE = {"get_state", "getstate", "get_bit_generator", "_rand", "_inst"}
+_MAKES_A_FUNCTIONS_FRAME = 0x2  # `CO_NEWLOCALS`. A class's body lacks it, and names `__module__` only to set it.
+
+
+def native_name(function: Any) -> str | None:
+    """The dotted name of the native code that calling this runs, if any."""
+    kind = type(function)
+    if kind is types.BuiltinFunctionType:
+        owner = function.__self__
+        if function.__module__ or owner is None:
+            return f"{function.__module__ or 'builtins'}.{function.__name__}"
+        if isinstance(owner, types.ModuleType):
+            return f"{owner.__name__}.{function.__name__}"
+        is_of_a_class = isinstance(owner, type) and function.__name__ not in vars(type)
+        cls: Any = owner if is_of_a_class else type(owner)
+        return _method_name(cls, function.__name__)
+    if kind in _DESCRIPTORS:
+        return _method_name(function.__objclass__, function.__name__)
+    if kind is types.MethodType or kind is functools.partial:
+        return native_name(function.__func__ if kind is types.MethodType else function.func)
+    if kind is types.FunctionType:
+        return None
+    if issubclass(kind, type):
+        return recipes.type_name(next(base for base in function.__mro__ if not recipes.is_python_class(base)))
+    if recipes.overrides(kind, "__call__"):
+        return None
+    if kind.__name__.startswith(("cython_", "fused_cython", "nb_")):  # One type serves every module built with these.
+        return f"{function.__module__}.{getattr(function, '__name__', '')}"
+    return recipes.type_name(kind)
+
+
+@functools.lru_cache(maxsize=4096)
+def _method_name(cls: type, name: str) -> str:
+    owner = next((base for base in cls.__mro__ if name in vars(base) and not recipes.is_python_class(base)), cls)
+    return f"{recipes.type_name(owner)}.{name}"
+
+
+def revealing_functions() -> dict[types.CodeType, types.FunctionType]:
+    named = (name.partition(":") for name in libraries.REVEALING)
+    functions = [packages.lookup(module, name) for module, _, name in named]
+    return {function.__code__: function for function in functions}
+
+
+def has_unknown_native_code(package: str) -> bool:
+    if package in sys.stdlib_module_names or libraries.is_pure(package) or packages.is_trusted(package):
+        return package in ("ctypes", "_ctypes", "mmap")
+    modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == package]
+    files = [str(packages.namespace(module).get("__file__")) for module in modules]
+    return package == "cffi" or any(file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)) for file in files)
+
+
+def _words(code: types.CodeType) -> set[str]:
+    return {*code.co_names, *(word for word in code.co_consts if type(word) is str)}
+
+
+def topics_asked_for(code: types.CodeType, home: str | None) -> list[str]:
+    asks_where = not (home and libraries.is_reviewed(home)) and code.co_flags & _MAKES_A_FUNCTIONS_FRAME
+    words = _words(code)
+    return [topic for topic, names in (_ASKING | _ASKING_WHERE if asks_where else _ASKING).items() if names & words]
+
+
+def objection_to(code: types.CodeType, namespace: dict[str, Any], home: str | None) -> Reason | None:
+    """Why this code would do something else in a worker, as far as its text shows."""
+    words = _words(code)
+    if "random" in words and not _READS_RANDOM_STATE.isdisjoint(words):
+        return Reason(Code.RANDOM_STATE, "random")
+    if words & {"now", "today"} - {*code.co_names} and any("datetime64" in word or "M8" in word for word in words):
+        return Reason(Code.UNREPEATABLE, "tracing asks NumPy for the time", place_of(code, code.co_firstlineno))
+    if home and libraries.is_reviewed(home):
+        return None
+    deed = order.uses_a_hash(code, namespace) if home else order.process_dependence(code, namespace)
+    return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` {deed}") if deed else None
+
+
+def callee(frame: types.FrameType) -> Any:
+    """The name by which a frame is calling something."""
+    flow = Flow(frame.f_code)
+    at = flow.callee(
+        next(at for at, step in enumerate(flow.steps) if step.offset >= frame.f_lasti and step.op[:4] == "CALL")
+    )
+    return at and flow.steps[at].value
+
+
+def place_of(code: types.CodeType, line: int | None) -> str:
+    return f"{code.co_filename.rpartition('/')[2]}:{line}"
+
+
+def frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def responsible(start: types.FrameType, is_call: bool) -> types.FrameType | None:
+    """The frame outside the standard library that something is done for, or None if it is trusted.
+
+    The native calls that JAX and NumPy make, and a few of the standard library's modules, count as trusted too.
+    """
+    for frame in frames(start):
+        home = packages.installed_home(frame.f_globals)
+        if home is None:  # Code that the standard library writes, such as a dataclass's, has a namespace of its own.
+            return frame
+        if f"{home}:{frame.f_code.co_qualname}" in libraries.HARMLESS or packages.is_trusted(home):
+            return None
+        if home.partition(".")[0] not in sys.stdlib_module_names:
+            if libraries.has_its_calls_watched(home):
+                return frame
+            if is_call:
+                return None
+        elif is_call and libraries.is_self_contained(home) and frame.f_code.co_name != "run":
+            return None
+    return start  # A thread that runs only the standard library was started for the trace.

@@ -1,0 +1,259 @@
+"""State in installed code as this process holds it, and whether a worker's guards on it hold here.
+
+A worker starts with its libraries as they were imported. The caller's may have been configured or patched since.
+"""
+
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .. import _libraries as libraries
+from .._digest import digest
+from .._fingerprint import packages, recipes
+from . import sources
+from .copies import can_change
+from .guard import Evidence, Guard, Page
+from .outlines import Outliner
+from .state_graph import Reading, StateGraph
+
+# A class's members have two guards between them. Its code counts only if some of it runs.
+DATA, CODE = "<data>", "<code>"
+ABSENT = Reading("")
+
+
+def _find(module: str, path: str) -> tuple[Any, Any]:
+    found: Any = sys.modules.get(module)
+    members: Any = packages.namespace(found) if isinstance(found, types.ModuleType) else None
+    for name in path.split(".") if path else ():
+        found = members and members.get(name)
+        members = recipes.real_dict(vars(found)) if isinstance(found, type) else None
+    return found, members
+
+
+def namespace(module: str, path: str = "") -> Any:
+    return _find(module, path)[1]
+
+
+def _members_of_class(cls: Any, members: Any, part: str) -> dict[str, Any]:
+    """A subclass of a `Protocol` copies the `__init__` that it inherits, when it is first instantiated."""
+    bases = getattr(cls, "__mro__", ())[1:] if "_is_protocol" in members else ()
+    inits = (vars(base)["__init__"] for base in bases if "__init__" in vars(base))
+    inherited = next((init for init in inits if getattr(init, "__module__", None) != "typing"), None)
+    return {
+        name: member
+        for name, member in sorted(members.items())
+        if (name != "__init__" or member is not inherited) and hasattr(type(member), "__get__") == (part == CODE)
+    }
+
+
+class View:
+    """This process's readings, each made when it is first wanted. It shares those of another that still hold."""
+
+    def __init__(self, other: "View | None" = None) -> None:
+        other = other if other and other.outliner.is_current() else None
+        self.outliner: Outliner = other.outliner if other else Outliner()
+        self.graphs: dict[str, StateGraph] = {p: g for p, g in other.graphs.items() if g.is_current()} if other else {}
+        self._readings: dict[str, dict[tuple[str, str], Reading]] = {
+            package: readings
+            for package, readings in (other._readings.items() if other else ())
+            if package in self.graphs or libraries.is_core(package)
+        }
+        self._copies: dict[tuple[str, str], dict[str, Any]] = {}
+
+    def forget_libraries(self) -> None:
+        self.graphs, self._readings = (
+            {},
+            {name: each for name, each in self._readings.items() if libraries.is_core(name)},
+        )
+
+    def is_current(self, with_outlines: bool = True) -> bool:
+        is_same = all(graph.is_current() for graph in self.graphs.values())
+        return is_same and (not with_outlines or self.outliner.is_current())
+
+    def read(self, kind: str, subject: str) -> Reading | None:
+        """None if its module has not been imported."""
+        if kind == "source":
+            return Reading(sources.of(subject))
+        module, path, name = subject.split(":")
+        package = module.partition(".")[0]
+        readings = self._readings.setdefault(package, {})
+        if (kind, subject) not in readings:
+            owner, members = _find(module, path)
+            if (members := self._copies.get((module, path)) or members) is None:
+                return None
+            if libraries.is_core(package):
+                readings[kind, subject] = self._outline(package, members, owner if path else None, name)
+            else:
+                readings[kind, subject] = self._fingerprint(kind, module, members, owner if path else None, name)
+        return readings[kind, subject]
+
+    def _outline(self, package: str, members: Any, cls: type | None, name: str) -> Reading:
+        ignored, outliner = libraries.bookkeeping(package), self.outliner
+        if cls:
+            outliner.watched.append(members)
+            names = [each for each in _members_of_class(cls, members, name) if each not in ignored]
+            found = {each: text for each in names if (text := outliner.member(members, each))}
+            reading = Reading(digest(repr(found)))
+        elif name in ignored:
+            reading = ABSENT
+        elif rules := outliner.rules_in(members, name):
+            reading = Reading(outliner.member(members, name), rules)
+        else:
+            reading = Reading(outliner.member(members, name))
+        outliner.remember()
+        return reading
+
+    def _fingerprint(self, kind: str, module: str, members: Any, cls: type | None, name: str) -> Reading:
+        package = module.partition(".")[0]
+        graph = self.graphs.get(package) or self.graphs.setdefault(package, StateGraph(package, self.outliner))
+        graph.watch_namespace(members)
+        if cls:
+            reading = graph.read(graph.members(_members_of_class(cls, members, name).items()), namespace(module))
+        elif name not in members or name in libraries.bookkeeping(package):
+            reading = ABSENT
+        elif isinstance(members[name], types.ModuleType):
+            reading = Reading(f"module {packages.installed_home(packages.namespace(members[name]))}")
+        else:
+            reading = graph.read(graph.member(name, members[name], kind == "memo table"), members)
+        self.outliner.remember()
+        return reading
+
+    def holder_of(self, value: Any, at_any_depth: bool) -> str | None:
+        """The variable that holds this very object, among those that have been read."""
+        for graph in self.graphs.values():
+            if graph.has_met(value) and can_change(value):
+                for kind, subject in self._readings[graph.package]:
+                    module, path, name = subject.split(":")
+                    held = (namespace(module, path) or {}) if path else (namespace(module) or {}).get(name)
+                    if kind == "state" and (held is value or (at_any_depth and graph.reaches(held, value))):
+                        return subject
+        return None
+
+    def freeze(self, reached: frozenset[str]) -> None:
+        """Keep what these packages hold now. Reading all of JAX would take too long, so its namespaces are copied."""
+        only_copied = packages.requirements("jax")
+        waiting = [(name, "") for name in list(sys.modules) if name.partition(".")[0] in reached]
+        for module, path in waiting:
+            members = None if libraries.is_machinery(module) else namespace(module, path)
+            if members is not None:
+                self._copies[module, path] = members = dict(members)
+                if not libraries.is_core(module) and module.partition(".")[0] not in only_copied:
+                    for name in (DATA, CODE) if path else members:
+                        self.read("state", f"{module}:{path}:{name}")
+                        if libraries.is_named_as_a_cache(name):
+                            self.read("memo table", f"{module}:{path}:{name}")
+                for name, value in members.items():
+                    inner = module, f"{path}.{name}".lstrip(".")
+                    if issubclass(type(value), type) and (vars(value).get("__module__"), value.__qualname__) == inner:
+                        waiting.append(inner)
+
+
+def difference(subject: str, recorded: str, found: Reading) -> list[list[Any]] | None:
+    """None if a guard holds. If it fails only by entries that a registry has here, their keys. Otherwise []."""
+    theirs = Reading.parse(recorded)
+    if theirs.digest != found.digest:
+        return None if _may_come_later(subject, theirs.digest, found.digest) else []
+    if any(found.entries.get(label, text) != text for label, text in theirs.entries.items()):
+        return []
+    return [keys for label, keys in found.keys.items() if label not in theirs.entries] or None
+
+
+def _may_come_later(subject: str, theirs: str, ours: str) -> bool:
+    """Importing a submodule adds a name, and so does a lazy attribute. JAX fills some variables in as it goes."""
+    module, _, rest = subject.partition(":")
+    if (theirs and ours) or not rest.startswith(":"):
+        return False
+    is_added = (theirs or ours).startswith("module ") or "__getattr__" in (namespace(module) or ())
+    return is_added or (libraries.is_core(module) and ":" not in ours)
+
+
+class _Broken(NamedTuple):
+    guard: Guard
+    keys: list[list[Any]]  # If any, it matters only to a job that has all the objects of one of them in hand.
+
+
+class Comparer:
+    """Compares pages with one view, each page once."""
+
+    def __init__(self, other: "Comparer | None" = None) -> None:
+        self._lock: threading.Lock = other._lock if other else threading.Lock()
+        with self._lock:
+            self.view: View = View(other.view if other else None)
+        self._pages: dict[str, Page] = other._pages if other else {}
+        self._by_page: dict[str, list[_Broken]] = {}
+        self._by_pages: dict[tuple[str, ...], tuple[list[_Broken], set[str]]] = {}
+        self._unimported: set[str] = set()
+
+    def is_current(self) -> bool:
+        with self._lock:
+            return not any(map(sys.modules.get, self._unimported)) and self.view.is_current()
+
+    def find(self, kind: str, subject: str) -> str:
+        with self._lock:
+            return digest(str(self.view.read(kind, subject)))
+
+    def broken(self, evidence: Evidence, read: Callable[[str], bytes | None], objects: list[Any]) -> Guard | None:
+        """Raises `LookupError` if a page is lost."""
+        with self._lock:
+            broken, modules = self._compare_all(tuple(evidence.pages), read)
+            # The worker's copy of such an object was not the one that the library read.
+            shared = [self.view.holder_of(value, False) for value in objects if type(value) in (dict, list, set)]
+            shared += [self.view.holder_of(objects[place], True) for place in evidence.written if place is not None]
+            subject = next(filter(None, shared), None)
+        if subject:
+            return Guard("state", subject, self.find("state", subject))
+        reached = set(map(id, objects))
+
+        def is_in_hand(value: Any) -> bool:
+            name = packages.installed_name(value) if callable(value) else None
+            return name[0] in modules if name else id(value) in reached
+
+        found = (guard for guard, keys in broken if not keys or any(all(map(is_in_hand, key)) for key in keys))
+        return next(found, None)
+
+    def _compare_all(
+        self, pages: tuple[str, ...], read: Callable[[str], bytes | None]
+    ) -> tuple[list[_Broken], set[str]]:
+        if pages not in self._by_pages:
+            broken: list[_Broken] = []
+            for name in pages:
+                if name not in self._pages:
+                    if (data := read(name)) is None:
+                        raise LookupError(name)
+                    self._pages[name] = Page.decode(data)
+                if name not in self._by_page:
+                    self._by_page[name] = self._compare(self._pages[name])
+                # A later page replaces what an earlier one says of a subject.
+                replaced = {guard[:2] for guard in self._pages[name].guards} if broken else ()
+                broken = [each for each in broken if each.guard[:2] not in replaced] + self._by_page[name]
+            modules = {module for name in pages for module in self._pages[name].modules} if broken else set()
+            self._by_pages[pages] = broken, modules
+        return self._by_pages[pages]
+
+    def _compare(self, page: Page) -> list[_Broken]:
+        broken = []
+        for kind, subject, recorded in page.guards:
+            if (found := self.view.read(kind, subject)) is None:  # It will be imported afresh, as it was in the worker.
+                self._unimported |= {subject.partition(":")[0]} - sys.modules.keys()
+            elif str(found) != recorded and (keys := difference(subject, recorded, found)) is not None:
+                broken.append(_Broken(Guard(kind, subject, digest(str(found))), keys))
+        return broken
+
+
+_last: dict[bool, Comparer] = {}
+
+
+def comparer(for_jaxs_own: bool = False) -> Comparer:
+    """One that knows this process as it is now. Nearly always nothing has changed, and the last one serves.
+
+    Eager operations have one to themselves, so that they do not pay for a look at the libraries.
+    """
+    last = _last.get(for_jaxs_own)
+    if last is None or not last.is_current():
+        other = _last.get(not for_jaxs_own)
+        last = _last[for_jaxs_own] = Comparer(last or other)
+        if for_jaxs_own:
+            last.view.forget_libraries()
+    return last
