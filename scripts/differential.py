@@ -86,6 +86,10 @@ with cf.Farm(workers=1) as farm:
             if first_trace:
                 with first_trace(len(results)):
                     results.append((np.asarray(jax.jit(program.f)(x)).tolist(), None))
+            elif sys.argv[1] == "auto":
+                cf.enable(retrace="auto")
+                jax.clear_caches()
+                results.append((np.asarray(jax.jit(program.f)(x)).tolist(), "auto"))
             else:
                 function = farm.compile_all(program.f, (x,))
                 results.append((np.asarray(function(x)).tolist(), function.reports[0].route))
@@ -121,16 +125,19 @@ def compare(folder, count, seed):
     wrong, routes = [], collections.Counter()
     for process in range(2):
         settings = [[[chance.choice([1, 1, 1, 2, 3]) for _ in range(size)] for _ in range(2)] for _, size in programs]
-        theirs, ours = (_run(folder, way, settings, process) for way in ("jit", "compilefarm"))
-        for index, ((expected, _), (got, route)) in enumerate(zip(theirs, ours, strict=True)):
-            routes[route] += 1
-            if got != expected:
-                wrong.append(f"{programs[index // 2][0]}# {settings[index // 2]}: {route} gave {got}, not {expected}")
+        theirs = _run(folder, "jit", settings, process)
+        for way in "compile_all", "auto":
+            ours = _run(folder, way, settings, process)
+            for index, ((expected, _), (got, route)) in enumerate(zip(theirs, ours, strict=True)):
+                routes[route] += 1
+                if got != expected:
+                    source, given = programs[index // 2][0], settings[index // 2]
+                    wrong.append(f"{source}# {given}: {route} gave {got}, not {expected}")
     return wrong, routes
 
 
 def _run(folder, way, settings, process):
-    variables = {"COMPILEFARM_CACHE": str(folder / "cache"), "PYTHONHASHSEED": str(process), "JAX_PLATFORMS": "cpu"}
+    variables = {"COMPILEFARM_CACHE": str(folder / way), "PYTHONHASHSEED": str(process), "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-c", RUNNER, way, json.dumps(settings)]
     ran = subprocess.run(command, cwd=folder, env=os.environ | variables, stdout=subprocess.PIPE, check=True)
     return json.loads(ran.stdout)

@@ -49,7 +49,7 @@ def holding():
 @pytest.mark.slow
 def test_a_lock_is_waited_for_only_while_its_holder_lives(tmp_path, holding, monkeypatch, caplog):
     store, holder = Store(str(tmp_path)), holding(tmp_path, "k")
-    monkeypatch.setattr(locks, "_has_spoken", False)
+    monkeypatch.setattr(locks, "_has_logged_a_wait", False)
     path = tmp_path / "v1/locks/k"
     first = path.stat().st_mtime
     until(lambda: path.stat().st_mtime > first)

@@ -6,4 +6,4 @@ from differential import compare
 def test_composed_programs_give_what_jit_gives(tmp_path):
     wrong, routes = compare(tmp_path, 12, "in the suite")
     assert wrong == []
-    assert routes["cached"] and routes["worker"]
+    assert routes["cached"] and routes["worker"] and routes["auto"]

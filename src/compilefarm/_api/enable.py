@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _process
 from .._diagnosis.tally import Count, Tally
+from .._errors import log_ignored
 from .._steps.values import RETRACE_MODES, Artifact, check_choice
 from .._storage.entry import Entry
 from .._storage.store import WRITES_PER_TRIM, CacheOption, Store, resolve_folder
@@ -77,6 +78,7 @@ class _Hook:
             name, with_names = program.name, compiling.wants_names_in_keys()
             program.parts()
         except Exception:  # JAX may well compile what we cannot describe.
+            log_ignored("describing a program")
             return self._leave_to_jax()
         supplier = programs.Supplier(store, name, preloaded=self._preloaded)
         loaded, built_in = supplier(program, with_names), None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .._errors import log_ignored
 from .._fingerprint import packages
 from .._jax import portable
 from .._jax.signature import Leaf, Signature, Static
@@ -127,6 +128,7 @@ def _with_callables_hidden(signature: Signature, out_tree: Any) -> tuple[Signatu
     try:
         (nodes, statics), callables = opaque.hidden((portable.tree_to_nodes(signature.tree), statics))
     except Exception:
+        log_ignored("describing static data")
         return signature, out_tree
     out_nodes = opaque.revealed(portable.tree_to_nodes(out_tree), callables)
     return signature_from(nodes, signature.leaves, statics), portable.tree_from_nodes(out_nodes)

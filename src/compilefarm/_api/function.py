@@ -1,6 +1,5 @@
 """`Function`: a jitted function whose executables come from workers or the cache."""
 
-import contextlib
 import functools
 import sys
 import threading
@@ -15,7 +14,7 @@ import jax
 from .. import _process
 from .._driver.batch import Batch, Purpose
 from .._driver.job import Job, Report
-from .._errors import CompileError
+from .._errors import CompileError, ignoring_errors
 from .._executors import resources
 from .._executors.pool import WorkerPool, shared
 from .._executors.scheduler import Urgency
@@ -237,7 +236,7 @@ class Function(Generic[_P, _R]):
             return
         from .._driver import guesses
 
-        with contextlib.suppress(Exception):  # A guess is never worth an error.
+        with ignoring_errors("guessing signatures"):  # A guess is never worth an error.
             if batch.went_to_workers and not self._has_missed:
                 self._has_missed = True
                 known = {request.signature, *(other.request.signature for other in list(self._jobs.values()))}

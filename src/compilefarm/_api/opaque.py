@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from .._digest import digest
+from .._errors import log_ignored
 from .._fingerprint import packages, recipes
 from .._fingerprint.bytecode import nested
 from .._jax import objects
@@ -98,6 +99,7 @@ def _is_equal_once_loaded(value: Any) -> bool:
     try:
         return bool(loads(dumps(value)) == value)
     except Exception:
+        log_ignored("copying a callable")
         return False
 
 

@@ -3,14 +3,13 @@
 Stored pickles name `restore`, and hold the dictionary that `reduce` makes. See docs/formats.md.
 """
 
-import contextlib
 import pickle
 import sys
 from typing import Any
 
 from .. import _process
 from .._driver.shipped import Shipped, load_all
-from .._errors import summary
+from .._errors import ignoring_errors, log_ignored, summary
 from .._fingerprint.bindings import Bindings
 from .._fingerprint.frozen import PickleGraph
 from .._fingerprint.target import is_ours, target
@@ -45,7 +44,7 @@ def reduce(function: Function[..., Any]) -> tuple[Any, ...]:
             f"{function._name}: {error}. Pass that value as an argument, or make it inside."
         ) from error
     attempts = [cold]
-    with contextlib.suppress(Exception):  # Executables are only a saving.
+    with ignoring_errors("pickling executables"):  # Executables are only a saving.
         indices = [(signature, list(call_context)) for signature, call_context in jobs]
         warm, found = _pack((function._original, indices), buffers)
         attempts.insert(0, warm | {"target": target(), "jobs": [_pack_job(job, found) for job in jobs.values()]})
@@ -75,6 +74,7 @@ def _pack_job(result: Result, found: Fingerprint) -> dict[str, Any] | None:
     try:
         convention = pickler.dumps(result.executable.convention, known=found.objects)
     except Exception:
+        log_ignored("pickling a calling convention")
         return None
     return {"wiring": convention, "program": program.encode(), "program_key": key, "imports": list(imports)}
 

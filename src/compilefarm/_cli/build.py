@@ -15,6 +15,7 @@ from .._diagnosis import page
 from .._driver import progress
 from .._errors import CompileError, UsageError, printable, summary
 from .._steps.values import Result
+from .._storage.store import CacheWarning
 from . import targets
 
 if TYPE_CHECKING:
@@ -83,13 +84,11 @@ def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Result], f
                 finish_first()
         while under_way:
             finish_first()
-    messages = list(dict.fromkeys(str(warning.message) for warning in caught))
     # A build exists to fill the cache, so a cache that took nothing is a failure, unless a bundle is the aim.
-    problems = [message for message in messages if message.startswith("compilefarm ") and "the cache at" in message]
-    for message in messages:
-        if message not in problems or functions is not None:
-            print(f"warning: {printable(message)}", file=sys.stderr)
-    return results, time.perf_counter() - started, problems if functions is None else []
+    is_fatal = {str(each.message): each.category is CacheWarning and functions is None for each in caught}
+    for message in [message for message in is_fatal if not is_fatal[message]]:
+        print(f"warning: {printable(message)}", file=sys.stderr)
+    return results, time.perf_counter() - started, [message for message in is_fatal if is_fatal[message]]
 
 
 def _without_frames(result: Result) -> Result:

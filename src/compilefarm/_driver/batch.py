@@ -289,9 +289,9 @@ class Batch:
     def cancel(self) -> None:
         self._driver.cancel()
 
-    def warn(self, message: str) -> None:
+    def warn(self, message: str, category: type[Warning] = UserWarning) -> None:
         """Warn from the thread that waits, where the user's filters expect it."""
-        self._warnings.append(functools.partial(warnings.warn, message, stacklevel=1))
+        self._warnings.append(functools.partial(warnings.warn, message, category, stacklevel=1))
 
     def _pass_on_notices(self) -> None:
         """At once, since a build on a cluster may go on for hours."""
@@ -302,6 +302,6 @@ class Batch:
         self._pass_on_notices()
         for store in self._stores.values():
             for complaint in store.new_complaints():
-                self.warn(complaint)
+                self.warn(complaint, store.complaints[complaint])
         while self._warnings and not self.purpose.urgency:
             self._warnings.popleft()()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._errors import printable, summary
+from .._errors import log_ignored, printable, summary
 from .._executors.host import HostSlot
 from .._executors.machines import WorkerSlot
 from .._executors.messages import Built, Counted, Died, Lost, Lowered, Offer, Outcome, Raised, Refused, TimedOut, Wants
@@ -20,6 +20,7 @@ from .._steps.look_up import look_up
 from .._steps.values import Found, Result, Span
 from .._storage import programs
 from .._storage.sizes import format_size
+from .._storage.store import CacheWarning
 from . import history
 from .pipeline import Plan, Progress
 
@@ -176,7 +177,7 @@ class Dispatch:
     def _accept(self, built: Built) -> Progress:
         (artifact, evidence), key, label = built[:2], self._keyed.key, self._request.label
         found, progress = Found(artifact, evidence), self._with(peak_memory=built.peak_memory)
-        self._store.complaints |= dict.fromkeys(built.complaints)
+        self._store.complaints |= dict.fromkeys(built.complaints, CacheWarning)
         accept(evidence, key, label, self._store, artifact, self._batch.pages)
         if self._parts:
             seconds = artifact.program.header["seconds"] + evidence.seconds
@@ -193,6 +194,7 @@ class Dispatch:
             )
             summary(error)
         except Exception:
+            log_ignored("unpickling a worker's exception")
             error = RuntimeError(raised.summary)
         BaseException.add_note(error, f"{self._request.label} raised this in a worker:\n{raised.traceback}")
         return error

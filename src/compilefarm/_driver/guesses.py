@@ -1,12 +1,12 @@
 """The signatures that a function was called with lately. After an edit they will probably be wanted again."""
 
 import base64
-import contextlib
 import json
 import time
 from typing import Any
 
 from .._digest import digest, digest_parts
+from .._errors import ignoring_errors, log_ignored
 from .._jax.signature import Signature
 from .._shipping import pickler
 from .._shipping.unpickling import Adopt, UnpickleContext
@@ -39,6 +39,7 @@ def note(store: Store, jitted: Any, signature: Signature) -> None:
     try:
         packed = pickler.dumps(signature, buffers=large)
     except Exception:
+        log_ignored("pickling a signature")
         return
     if len(packed) <= _LARGEST and not large.buffers:
         known.pop(name, None)
@@ -51,7 +52,7 @@ def recall(store: Store, jitted: Any) -> list[Signature]:
     """Newest first, with this process's classes in them. One that no longer makes sense is passed over."""
     signatures = []
     for _, packed in reversed(_read(store, jitted).values()):
-        with contextlib.suppress(Exception):
+        with ignoring_errors("unpickling a signature"):
             signatures.append(
                 pickler.loads(base64.b64decode(packed), UnpickleContext(Adopt.EVERYTHING, may_import=False))
             )

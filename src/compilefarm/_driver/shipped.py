@@ -1,9 +1,9 @@
 """Jobs whose artifacts came in a pickle or a bundle, and so need only the last step."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._errors import ignoring_errors
 from .._executors.threads import loaders
 from .._shipping.unpickling import NeedsAClass
 from .._steps.load import load
@@ -24,7 +24,7 @@ def load_all(shipped: Sequence[Shipped]) -> list[Job | None]:
     jobs: list[Job | None] = []
     for item, future in [(item, loaders.submit(_load, item, False)) for item in shipped]:
         jobs.append(None)
-        with contextlib.suppress(Exception):
+        with ignoring_errors("loading a shipped executable"):
             jobs[-1] = _load(item, True) if isinstance(future.exception(), NeedsAClass) else future.result()
     return jobs
 

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 from .. import _libraries as libraries
-from .._errors import is_out_of_memory, summary
+from .._errors import is_out_of_memory, log_ignored, summary
 from .._fingerprint import packages
 from .._fingerprint.graph import LINES
 from .._fingerprint.parts import contrast, differences
@@ -347,6 +347,7 @@ class Builder:
         try:
             packed = pickler.dumps(error, known=self._objects)
         except Exception:
+            log_ignored("pickling an exception")
             packed = b""
         is_harmful = not isinstance(error, Exception) or is_out_of_memory(error)
         text = "".join(traceback.format_exception(error))

@@ -18,6 +18,7 @@ import multiprocess
 
 from .. import _libraries as libraries
 from .. import _process
+from .._errors import ignoring_errors
 from .._fingerprint import packages
 from .._jax import capabilities, private
 from . import launch, worker
@@ -118,7 +119,7 @@ def _preload(modules: list[str]) -> None:
     for name in modules:
         top = name.partition(".")[0]
         if name not in sys.modules and packages.requirements(top).isdisjoint(libraries.START_A_BACKEND):
-            with contextlib.suppress(Exception):
+            with ignoring_errors("importing a library ahead of the workers"):
                 importlib.import_module(name)
 
 

@@ -60,7 +60,7 @@ def serve(server: int | None, channel: socket.socket, stages: socket.socket) -> 
             caller, parcel = task.caller or caller, task.parcel or parcel
             outcome = builder.build(dataclasses.replace(task, caller=caller, parcel=parcel))
             for stream in sys.stdout, sys.stderr:
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(OSError, ValueError):
                     stream.flush()
             send(channel, outcome)
     except (EOFError, ConnectionError):

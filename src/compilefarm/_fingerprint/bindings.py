@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any, cast
 
+from .._errors import log_ignored
 from . import packages
 from .bytecode import Chain, Import, Use, reach
 
@@ -135,7 +136,7 @@ class Bindings:
             try:
                 return namespace, getattr(value, attribute)  # Tracing would wake a lazy attribute, so do it first.
             except Exception:
-                pass
+                log_ignored("waking a lazy attribute")
         elif "__getattr__" in namespace or hasattr(ModuleType, attribute):
             return None
         if importing:

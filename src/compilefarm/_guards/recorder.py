@@ -446,7 +446,7 @@ def _reader(start: FrameType) -> str | None:
     reader, is_for_source = None, False
     for frame in frames(start):
         module = str(frame.f_globals.get("__name__"))
-        if module == __name__:
+        if module in (__name__, monitor.__name__):
             continue
         if frame.f_code.co_name == "_find_and_load_unlocked" and reader is None:  # The module is a dependency itself.
             return None

@@ -1,10 +1,10 @@
 """Calls at jit's own speed: JAX's C++ dispatcher, with our function to answer its misses."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from .._errors import ignoring_errors
 from . import capabilities, private
 from .executable import Executable
 
@@ -18,7 +18,9 @@ Chooser = Callable[[tuple[Any, ...], dict[str, Any]], Choice]
 def dispatcher(jitted: Any, choose: Chooser) -> Callable[..., Any]:
     """A callable that asks `choose` only when JAX has not seen the signature and context before."""
     if not capabilities.why_not("fast_call"):
-        with contextlib.suppress(Exception):  # The probe, which may not have run yet, will fail too and say why.
+        with ignoring_errors(
+            "making a C++ dispatcher"
+        ):  # The probe, which may not have run yet, will fail too and say why.
             return cpp_dispatcher(jitted, choose)
     return lambda *args, **kwargs: _miss(choose, *args, **kwargs)[0]
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import topologies
 
 from .._digest import digest
+from .._errors import log_ignored
 
 # The levels of the x86-64 psABI, in LLVM's words. Each includes those before it.
 _LEVELS = {
@@ -48,6 +49,7 @@ def _native() -> Machine | None:
             message = dict(_fields(message))[number]
         return Machine(*(value.decode() for _, value in _fields(message)))
     except Exception:
+        log_ignored("reading the CPU that XLA compiles for")
         return None
 
 

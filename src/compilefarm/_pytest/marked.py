@@ -4,7 +4,6 @@ Work ahead only fills the cache. Each test asks again when it first uses its fun
 state calls for: nearly always a hit, or else what it has patched.
 """
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from .._api.request import jit_of, policy_of
 from .._diagnosis.tally import Count
 from .._driver.batch import Batch, Purpose
 from .._driver.job import Job
+from .._errors import ignoring_errors
 from .._executors import resources
 from .._executors.scheduler import Urgency
 from .._steps.values import Policy, Result
@@ -56,11 +56,11 @@ class Marked:
             return
         jobs: list[Job] = []
         for marker in _distinct_markers(items)[self._place :: self._teams]:
-            with contextlib.suppress(Exception):
+            with ignoring_errors("planning a marked test"):
                 function, specs = self._function(marker)
                 if marker.retrace != "always" and self.farm._cache:
                     jobs += function._expect(specs, settled_context(function._policy))
-        with contextlib.suppress(Exception):
+        with ignoring_errors("starting on the marked tests"):
             Batch(jobs, self.farm._pool, Purpose(background=True, loads=False, urgency=Urgency.AHEAD)).start()
             self._ahead = list(jobs)
 
@@ -139,7 +139,7 @@ def _marker_of(item: pytest.Item) -> _Marker:
 def _distinct_markers(items: Sequence[pytest.Item]) -> list[_Marker]:
     seen = {}
     for item in items:
-        with contextlib.suppress(Exception):
+        with ignoring_errors("reading a test's marker"):
             if not _is_skipped(item):
                 marker = _marker_of(item)
                 seen[id(marker.function), id(marker.spec), *marker[2:]] = marker

@@ -13,6 +13,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from .._errors import log_ignored
 from .._fingerprint import packages, recipes
 from .._jax import pytrees
 from .._reasons import Code, Reason
@@ -100,6 +101,7 @@ def _own_module(name: str) -> types.ModuleType | None:
     try:
         return importlib.import_module(name) if current.get().may_import else sys.modules.get(name)
     except Exception:
+        log_ignored("importing a module to adopt from")
         return None
 
 
@@ -181,6 +183,7 @@ def make_class(
             cls: type = installed.__new__(meta, name, bases, namespace)
             installed.__init__(cls, name, bases, namespace)
         except Exception:
+            log_ignored("running a metaclass")
             cls = type.__new__(meta, name, bases, dict(seed))
     current.get().unfinished[id(cls)] = cls, held
     return cls

@@ -20,7 +20,7 @@ _MOST_HELD = 200  # A large cluster has more jobs in flight than a process may h
 _held: set[int] = set()
 _taken: set[int] = set()  # The others are still being tried.
 _changing = threading.Lock()
-_has_heart = _has_spoken = False
+_has_heartbeat_thread = _has_logged_a_wait = False
 
 
 @contextlib.contextmanager
@@ -42,7 +42,7 @@ def locked(path: str, wait: bool) -> Iterator[bool]:
 
 
 def _take(path: str) -> tuple[bool, int | None]:
-    global _has_spoken
+    global _has_logged_a_wait
     try:
         return True, _acquire(path)
     except BlockingIOError:
@@ -52,8 +52,8 @@ def _take(path: str) -> tuple[bool, int | None]:
             is_silent = False
     except OSError:
         return True, None
-    if is_silent and not _has_spoken:
-        _has_spoken = True
+    if is_silent and not _has_logged_a_wait:
+        _has_logged_a_wait = True
         message = "compilefarm: the process that holds %s has shown no sign of life for %d s, so it may be suspended."
         logging.getLogger("compilefarm").warning(f"{message} This one goes on without it.", path, SILENCE)
     return is_silent, None
@@ -81,23 +81,23 @@ def _acquire(path: str) -> int:
 
 
 def _keep_alive(descriptor: int) -> None:
-    global _has_heart
+    global _has_heartbeat_thread
     with _changing:
         _taken.add(descriptor)
         os.utime(descriptor)
         with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter ends.
-            if not _has_heart:
+            if not _has_heartbeat_thread:
                 threading.Thread(target=_beat, name="compilefarm-locks", daemon=True).start()
-                _has_heart = True
+                _has_heartbeat_thread = True
 
 
 def _beat() -> None:
-    global _has_heart
+    global _has_heartbeat_thread
     while True:
         time.sleep(_BEAT)
         with _changing:
             if not _taken:
-                _has_heart = False
+                _has_heartbeat_thread = False
                 return
             for descriptor in _taken:
                 with contextlib.suppress(OSError):
@@ -113,8 +113,8 @@ def _close(descriptor: int) -> None:
 
 def _let_go_in_a_fork() -> None:
     """A fork shares its parent's locks, and would keep them past the parent's death."""
-    global _changing, _has_heart
-    _changing, _has_heart = threading.Lock(), False
+    global _changing, _has_heartbeat_thread
+    _changing, _has_heartbeat_thread = threading.Lock(), False
     for descriptor in list(_held):
         _close(descriptor)
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .._errors import log_ignored
 from .._fingerprint.target import earlier_target, is_ours, program_key, target
 from .._jax import executable
 from .._jax.compiling import Program
@@ -74,6 +75,7 @@ class Supplier:
         try:
             return self._preloaded(self.key, self.entry, program) or (self.entry and program.load(self.entry.body()))
         except Exception:  # XLA serializes some executables that it cannot load.
+            log_ignored("loading an executable")
             return None
 
     def _compile(self, program: Program) -> Any:
@@ -86,6 +88,7 @@ class Supplier:
         try:
             data = program.serialize(loaded)
         except Exception:
+            log_ignored("serializing an executable")
             return loaded
         header = {"name": self._name, "target": target(), "custom_calls": custom_calls, "seconds": seconds}
         self.entry = Entry.of(header, data)

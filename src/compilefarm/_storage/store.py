@@ -39,12 +39,16 @@ def _default_folder() -> str:
     return platformdirs.user_cache_dir("compilefarm")
 
 
+class CacheWarning(UserWarning):
+    """The cache's folder cannot be used, or takes no entries."""
+
+
 class Store:
     """With no folder, it holds nothing. What went wrong gathers in `complaints`, for the caller to warn of."""
 
     def __init__(self, folder: str | None) -> None:
         self.folder = folder
-        self.complaints: dict[str, None] = {}
+        self.complaints: dict[str, type[Warning]] = {}  # Each with its category.
         self._told: set[str] = set()
         self.cap = parse_size(
             os.environ.get("COMPILEFARM_CACHE_SIZE", "").strip() or _DEFAULT_CAP, "COMPILEFARM_CACHE_SIZE"
@@ -65,14 +69,14 @@ class Store:
 
     def new_complaints(self) -> list[str]:
         if self._remote:
-            self.complaints |= dict.fromkeys(self._remote.new_complaints())
+            self.complaints |= dict.fromkeys(self._remote.new_complaints(), UserWarning)
         new = [complaint for complaint in list(self.complaints) if complaint not in self._told]
         self._told.update(new)
         return new
 
     def _give_up(self, complaint: str) -> None:
         self.root = None
-        self.complaints[f"compilefarm is not using the cache at {self.folder}: it {complaint}"] = None
+        self.complaints[f"compilefarm is not using the cache at {self.folder}: it {complaint}"] = CacheWarning
 
     def _is_trusted(self, status: os.stat_result) -> bool:
         if self._trusting or (
@@ -134,7 +138,7 @@ class Store:
             self.complaints[
                 f"compilefarm cannot write to the cache at {self.folder} ({error.strerror}), so new executables "
                 "will be compiled again next time. Make room, or set COMPILEFARM_CACHE to another folder."
-            ] = None
+            ] = CacheWarning
 
     def lock(self, key: str, wait: bool) -> contextlib.AbstractContextManager[bool]:
         if (root := self.root) is None:

@@ -1,6 +1,5 @@
 """A Dask cluster: which machines it has, and which of them may work for this process."""
 
-import contextlib
 import os
 import threading
 import time
@@ -10,7 +9,7 @@ from typing import Any
 
 import distributed
 
-from ..._errors import summary
+from ..._errors import ignoring_errors, log_ignored, summary
 from ..._fingerprint.parts import contrast
 from ..._reasons import Code, Reason
 from . import agent
@@ -74,10 +73,10 @@ class Cluster:
         self._show_demand(0)
         used = [address for address, machine in list(self._machines.items()) if machine.has_worked and machine.size]
         self._forget(list(self._machines))
-        with contextlib.suppress(Exception):  # Workers that hear nothing leave by themselves.
+        with ignoring_errors("telling Dask's workers to leave"):  # Workers that hear nothing leave by themselves.
             if used and self._client.status == "running":
                 self._client.run(agent.leave, self._token, workers=used, on_error="ignore", callback_timeout=2)
-        with contextlib.suppress(Exception):
+        with ignoring_errors("closing Dask's client"):
             if self._is_ours:
                 self._client.close(timeout=2)
 
@@ -131,6 +130,7 @@ class Cluster:
             workers = self._client.sync(self._client.scheduler.identity, callback_timeout=_SILENCE)["workers"]
             threads, self._is_lost = self._able(workers), False
         except Exception:
+            log_ignored("asking Dask for its workers")
             threads, self._is_lost = {}, True
             if not self._stopped.is_set():
                 self._tell(_LOST)
@@ -157,7 +157,7 @@ class Cluster:
         """An adaptive cluster grows with the tasks that wait in its scheduler. These stand for ours, and never run."""
         wanted = 0 if self._stopped.is_set() else min(jobs, _MOST_DEMAND)
         del self._demand[wanted:]
-        with contextlib.suppress(Exception):
+        with ignoring_errors("showing Dask the demand"):
             keys = [f"compilefarm-{self._token}-{os.urandom(4).hex()}" for _ in range(len(self._demand), wanted)]
             if keys:
                 self._demand += self._client.map(int, [0] * len(keys), key=keys, resources={"compilefarm queue": 1})
@@ -173,6 +173,7 @@ class Cluster:
             if isinstance(answer := answers[address], OSError):
                 raise answer
         except Exception:  # It has gone, or the scheduler has. The next look will tell.
+            log_ignored("greeting a Dask worker")
             del self._greeters[address]
             return
         if isinstance(answer, BaseException):
