@@ -80,13 +80,21 @@ def test_a_pickle_with_every_frozen_name_of_format_1():
         pytest.skip("saved by a later JAX")
     data = path.read_bytes()
     absent = {name for module, name in _format.PRESENT_NAMES if not (module.encode() in data and name.encode() in data)}
-    assert absent == {"set_state", "fill_stand_in", "make_stand_in", "make_traceback", "RecordedTraceback", "Opaque"}
+    assert absent == {
+        "set_state",
+        "fill_stand_in",
+        "make_stand_in",
+        "make_traceback",
+        "RecordedTraceback",
+        "Opaque",
+        "Stack",
+    }
     for function in pickle.loads(data):
         check(function)
 
 
 def test_every_frozen_name_is_there_and_is_stored_as_it_was():
-    assert len(_format.PRESENT_NAMES) == 45
+    assert len(_format.PRESENT_NAMES) == 46
     for stored in _format.PRESENT_NAMES:
         found = packages.lookup(*stored)
         assert packages.installed_name(found) == stored

@@ -46,9 +46,9 @@ _UNSEEN = {
     "socket.connect": "uses the network",
     "sqlite3.connect": "opens a database",
 }
-_CHANGE_FILES = ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.link", "os.truncate")
+_EFFECTS = ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.link", "os.truncate", "os.kill")
 _ACCESS = os.O_RDONLY | os.O_WRONLY | os.O_RDWR
-_WATCHED = frozenset(("open", "os.listdir", *_UNSEEN, *_CHANGE_FILES))
+_WATCHED = frozenset(("open", "os.listdir", *_UNSEEN, *_EFFECTS))
 
 
 class Stopped(BaseException):
@@ -295,6 +295,9 @@ class Recorder:
             self._read("cwd", "")
         elif name in QUERIES:
             self._read("query", name)
+        elif name == "posix.getpid":  # The trace runs on, so that one that kills its process kills only a worker.
+            with contextlib.suppress(Stopped):
+                self._untracked("calls os.getpid", frame, True)
         else:
             self._untracked(f"calls {name.replace('posix.', 'os.').removeprefix('builtins.')}", frame, True)
 

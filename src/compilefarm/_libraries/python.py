@@ -86,7 +86,7 @@ RULES = Rules(
         "typing": "_check_generic _collect_parameters",  # Importing typing_extensions replaces them.
     },
     carried=(State(__name__, "python.decimal_context", True), State(__name__, "python.locale", True)),
-    # Opening a file, listing a folder and starting a program raise audit events, by which they are recorded.
+    # Those that touch files or other processes raise audit events, by which they are recorded.
     pure="""
         _abc _ast _bisect _blake2 _bz2 _codecs _collections _contextvars _csv _datetime _decimal _functools _hashlib
         _heapq _io _json _locale.localeconv _lzma _md5 _opcode _operator _pickle _queue _random _sha1 _sha2 _sha256
@@ -95,7 +95,8 @@ RULES = Rules(
         pyexpat re string types typing unicodedata weakref xml _elementtree zlib _zstd time.sleep time.struct_time
         posix.DirEntry posix.ScandirIterator posix._path_normpath posix._path_splitroot_ex posix.close posix.fspath
         posix.fstat posix.listdir posix.mkdir posix.remove posix.rename posix.replace posix.rmdir posix.unlink
-        posix.putenv posix.unsetenv posix.strerror sys.audit sys.exc_info sys.exception sys.getdefaultencoding
+        posix._exit posix.abort posix.kill posix.putenv posix.unsetenv posix.strerror
+        sys.audit sys.exc_info sys.exception sys.getdefaultencoding
         sys.getfilesystemencodeerrors sys.getfilesystemencoding sys.getrecursionlimit sys.getsizeof sys.intern
     """,
 )
