@@ -30,7 +30,7 @@ def private_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("COMPILEFARM_")]:
             patch.delenv(name)
         patch.setenv("COMPILEFARM_CACHE", str(tmp_path_factory.mktemp("shared") / "cache"))
-        patch.setenv("COMPILEFARM_TRUST", "tracers,saboteur")
+        patch.setenv("COMPILEFARM_TRUST", "tracers,saboteur,sandbox,psutil")
         yield
 
 

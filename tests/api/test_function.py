@@ -239,8 +239,6 @@ def test_a_fork_gets_an_error_whatever_it_calls(box):
 @pytest.mark.slow
 def test_static_types_keep_the_wrapped_signature(tmp_path):
     (tmp_path / "typed.py").write_text("""\
-from sandbox import ROOT
-
 import compilefarm as cf
 @cf.jit
 def plain(a: int, *, b: str = "") -> float: return 1.0

@@ -63,13 +63,13 @@ def test_only_the_callers_thread_makes_a_class(farm, monkeypatch, wait):
         class Inner(typing.NamedTuple):
             value: jax.Array
 
-        return Inner(a)
+        return Inner(jax.pure_callback(lambda given: Inner(given).value, a, a))[0]
 
     threads, stock = [], pytrees.holding_registrations
     monkeypatch.setattr(pytrees, "holding_registrations", lambda: threads.append(threading.current_thread()) or stock())
     for route in "worker", "cached":
         function = farm.compile_all(f, (x,), wait=wait)
-        assert (function(x).value[0], routes(function)) == (1, [route])
+        assert (function(x)[0], routes(function)) == (1, [route])
     assert threads == [threading.current_thread()] * 2
 
 

@@ -25,7 +25,7 @@ from sandbox import is_running, until
 import compilefarm as cf
 from compilefarm._executors import tasks
 from compilefarm._executors.cluster import membership
-from compilefarm._guards import dependencies
+from compilefarm._guards import outside
 
 pytestmark = pytest.mark.xdist_group("cluster")
 
@@ -126,7 +126,7 @@ def test_what_tracing_reads_there_must_be_the_callers(pair, farm, monkeypatch, t
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "lazy_gain", raising=False)
 
-    monkeypatch.setitem(dependencies.MACHINE_FACTS, "os.cpu_count", lambda: 999)
+    monkeypatch.setitem(outside.QUERIES, "os.cpu_count", lambda: 999)
 
     def exits(a):
         return a * 5 if os.path.exists("only_here.txt") else sys.exit("no file")

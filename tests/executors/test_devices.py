@@ -1,7 +1,6 @@
 """Placement, on four CPU devices; the set-up of GPU workers, without hardware; and GPUs, where there are any."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import pytest
+import tracers
 from checks import routes, went, x
 from sandbox import FOUR_CPUS, Sandbox, finished
 
@@ -213,9 +213,24 @@ def test_compiling_here_keeps_callbacks_classes_shardings_and_writes(box):
         box.run(*arguments, COMPILEFARM_COMPILE="here", **FOUR_CPUS)
 
 
+@pytest.mark.parametrize("part", ["its output tree", "its callbacks", "its writes"])
+def test_certifying_compares_more_than_the_program(farm, monkeypatch, part):
+    notes = []
+
+    def f(a):
+        pid = tracers.pid()
+        notes.append([pid * (part == "its writes")])
+        held = pid * (part == "its callbacks")
+        jax.debug.callback(lambda: held)
+        return {pid * (part == "its output tree"): a}
+
+    monkeypatch.setenv("COMPILEFARM_COMPILE", "here")
+    assert farm.compile_all(f, (x,)).reports[0].reason == f"a trace in a worker differs in {part}"
+
+
 def test_a_trace_that_differs_in_the_worker_is_not_published(farm, monkeypatch):
     def f(a):
-        return a + os.getpgrp()
+        return a + tracers.pid()
 
     monkeypatch.setenv("COMPILEFARM_COMPILE", "here")
     reports = [farm.compile_all(f, (x,)).reports[0] for _ in range(2)]
@@ -236,7 +251,8 @@ def test_a_worker_lowers_for_a_platform_that_it_does_not_have(farm, monkeypatch,
     certificates = []
     monkeypatch.setenv("COMPILEFARM_COMPILE", "here")
     monkeypatch.setattr(jax.export, "default_export_platform", lambda: platform)
-    monkeypatch.setattr(pipeline, "certified", lambda certificate, here: certificates.append(certificate))
+    certified = pipeline.certified
+    monkeypatch.setattr(pipeline, "certified", lambda *both: certificates.append(both[0]) or certified(*both))
     farm.compile_all(f, (x,))
     digests = [Lowering(jax.jit(f).trace(x), name).module_digest() for name in (platform, "cpu")]
     assert certificates[0].module == digests[0] != digests[1]

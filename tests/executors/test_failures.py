@@ -8,6 +8,7 @@ import traceback
 import jax
 import psutil
 import pytest
+import tracers
 from checks import routes, sign, signers, went, x
 from sandbox import finished, is_running, until
 
@@ -113,7 +114,7 @@ def test_a_job_whose_worker_was_killed_is_retried_alone(farm):
         sign()
         if len(signers()) == 1:
             until(lambda: signers("others"))
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(tracers.pid(), signal.SIGKILL)
         with open("order", "a") as log:
             log.write("retry ")
         time.sleep(0.5)
@@ -173,7 +174,7 @@ def test_an_error_that_would_harm_the_parent_is_not_repeated_there(farm, error):
 
 def test_what_fails_only_in_a_worker_is_compiled_here(farm):
     parent = os.getpid()
-    function = farm.compile_all(lambda a: a * {parent: 2}[os.getpid()], (x,))
+    function = farm.compile_all(lambda a: a * {parent: 2}[tracers.pid()], (x,))
     assert function(x)[0] == 2 and routes(function) == ["local"]
     assert "KeyError" in function.reports[0].reason
 

@@ -285,9 +285,9 @@ def test_workers_are_fresh_interpreters_once_the_fork_server_has_a_backend(box):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_nothing_outlives_the_parent_not_even_with_a_fork_of_it_alive(box, how):
     box.script("""
-        import subprocess
+        import tracers
         def forever(a):
-            subprocess.Popen(["sleep", "600"])
+            tracers.start("sleep", "600")
             sign()
             time.sleep(600)
         with cf.Farm() as farm:

@@ -152,12 +152,12 @@ def test_a_package_that_is_installed_and_then_edited_while_the_process_runs(box)
 
 def test_a_patch_that_a_failed_job_leaves_in_its_worker_is_seen_by_jaxs_own_next_job(box):
     box.script("""
-        import os
+        import tracers
         from jax._src.lax import lax as inner
         caller = os.getpid()
 
         def patches(a):
-            if os.getpid() != caller:
+            if tracers.pid() != caller:
                 inner.sin_p = inner.cos_p if len(a) == 1 else inner.sin_p
                 raise ValueError("only in a worker")
             return a

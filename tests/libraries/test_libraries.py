@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import farmed, identical, need_nnx, routes, x
+from checks import identical, need_nnx, routes, x
 from sandbox import ROOT
 
 import compilefarm as cf
@@ -90,7 +90,7 @@ def test_outputs_hold_the_parents_own_objects(farm, monkeypatch, route):
     assert output.describe() == "new"
 
 
-def test_a_class_made_while_tracing_comes_back_by_value(farm):
+def test_a_class_made_while_tracing_is_made_here(farm):
     def f(a):
         class Inner(typing.NamedTuple):
             value: jax.Array
@@ -101,7 +101,7 @@ def test_a_class_made_while_tracing_comes_back_by_value(farm):
         return Inner(a)
 
     function = farm.compile_all(f, (x,))
-    farmed(function)
+    assert function.reports[0].code == "new_object"
     assert (function(x).value[0], function(x).description()) == (1, "old")
 
 

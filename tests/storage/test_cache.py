@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tracers
 from checks import identical, routes, sign, signers, went, x
 from sandbox import ROOT, finished
 
@@ -227,7 +228,7 @@ def test_one_job_asked_for_many_times_is_served_here_each_time(tmp_path):
 @pytest.mark.parametrize("size", [1, 5000])
 def test_salt_and_retrace_for_what_no_key_sees(farm, size):
     def f(a):
-        return a[0] * np.full(size, time.time_ns() % 1_000_003, np.float32)
+        return a[0] * np.full(size, tracers.now(), np.float32)
 
     first = farm.compile_all(f, (x,))(x)[0]
     again = farm.compile_all(f, (x,))

@@ -19,6 +19,9 @@ from moto.server import ThreadedMotoServer
 from sandbox import finished
 
 import compilefarm as cf
+from compilefarm._guards.guard import Page
+from compilefarm._guards.outlines import Outliner
+from compilefarm._guards.state_graph import StateGraph
 from compilefarm._storage import bucket, remote, signing
 from compilefarm._storage.entry import Damaged, Entry
 from compilefarm._storage.store import Store
@@ -198,13 +201,13 @@ def test_a_bad_setting_is_named_and_no_secret_is(tmp_path, monkeypatch, variable
 
 
 def test_a_page_that_holds_a_variables_digest_stays_here(tmp_path, monkeypatch):
-    from compilefarm._guards.installed import View
-
     store = Store(str(tmp_path))
     monkeypatch.setenv("TOKEN", "a long secret")
     for name, kept in ("0" * 32, "a long secret"), ("1" * 32, "anything else"):
-        store.write("state", name, Entry.of({}, View().sketcher.of(kept, "", 1).encode()))
-        assert remote.may_leave(Entry({"dependencies": {}, "pages": [name]}, b""), store) == (kept == "anything else")
+        graph = StateGraph("library", Outliner())
+        guard = "state", "library::SETTINGS", str(graph.read({"token": kept}))
+        store.write("state", name, Entry.of({}, Page([guard], [], graph.has_a_secret).encode()))
+        assert remote.may_leave(Entry({"guards": [], "pages": [name]}, b""), store) == (kept == "anything else")
 
 
 @given(st.lists(st.binary(max_size=40), max_size=3), st.data())

@@ -299,7 +299,10 @@ SLOW = {
         "import sqlite3\nC = sqlite3.connect(':memory:')\ndef f(a): return a * C.execute('select $K').fetchone()[0]",
         "sqlite3.Connection",
     ),
-    "program": ("import subprocess\ndef f(a): return a * int(subprocess.check_output(['cat', '$D']))", "ran a program"),
+    "program": (
+        "import subprocess\ndef f(a): return a * int(subprocess.check_output(['cat', '$D']))",
+        "runs a program",
+    ),
     "Ref": ("R = jax.new_ref(jnp.float32($K))\ndef f(a): return a * R[...]", "Ref"),
     "own primitive": (
         "import jax.extend\nP = jax.extend.core.Primitive('p')\nP.def_abstract_eval(lambda a: a)\n"
@@ -355,7 +358,7 @@ SLOW = {
     "file read by native code": (
         "def f(a):\n import ctypes\n c = ctypes.CDLL(None); c.fopen.restype = ctypes.c_void_p\n"
         " return a * (c.fgetc(ctypes.c_void_p(c.fopen(b'$D', b'r'))) - 48)",
-        "native code",
+        "ctypes",
     ),
     "stored tracer": ("L = []\ndef f(a):\n L.append(a)\n return a * $K", "cannot come back"),
     "key paths that JAX hides": (

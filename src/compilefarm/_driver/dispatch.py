@@ -38,7 +38,7 @@ class Dispatch:
     def __init__(self, batch: "Batch", plan: Plan, progress: Progress, on_stage: Callable[[str], None]) -> None:
         assert plan.keyed and plan.order
         self._batch, self._request, self._keyed, self._on_stage = batch, plan.request, plan.keyed, on_stage
-        self._task, self.needs, self._parts, self._wants_a_new_worker = plan.order
+        self._task, self.needs, self._parts, self._history_index, self._wants_a_new_worker = plan.order
         self._store, self._watch = batch.store(plan.request), plan.watch
         self._progress = progress._replace(found=None, result=Result(plan.request.label, "worker", plan.reason))
         self._has_killed_a_worker = self._has_hinted = False
@@ -181,7 +181,8 @@ class Dispatch:
         accept(evidence, key, label, self._store, artifact, self._batch.pages)
         if self._parts:
             seconds = artifact.program.header["seconds"] + evidence.seconds
-            history.remember(self._store, self._request, history.Build(self._parts, seconds, built.peak_memory))
+            build = history.Build(self._parts, seconds, built.peak_memory)
+            history.remember(self._store, self._history_index, label, build)
         is_compiled = progress.is_compiled or built.compiled
         return progress._replace(
             found=found, is_traced=True, is_compiled=is_compiled, is_from_a_new_worker=built.is_first

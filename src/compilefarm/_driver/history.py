@@ -58,7 +58,7 @@ def _layer(function: Any, is_a_wrapper: bool) -> str:
     return f"{packages.installed_home(namespace) or namespace.get('__file__') or working_folder()}:{names}"
 
 
-def _index(request: Request) -> str:
+def index(request: Request) -> str:
     """Lambdas that were given no name go by their lines."""
     code = getattr(objects.function_of(request.jitted), "__code__", None)
     line = code.co_firstlineno if code and request.label.startswith("<lambda>") else ""
@@ -97,13 +97,14 @@ def _fields(stem: str, value: Any, depth: int) -> dict[str, str]:
 
 
 def recall(store: Store, request: Request) -> Build | None:
-    entry = store.read(KIND, _index(request))
+    entry = store.read(KIND, index(request))
     return entry and Build(json.loads(entry.body()), entry.header["seconds"], entry.header["memory"])
 
 
-def remember(store: Store, request: Request, build: Build) -> None:
-    header = {"name": request.label, "seconds": build.seconds, "memory": build.memory}
-    store.write(KIND, _index(request), Entry.of(header, json.dumps(build.parts).encode()))
+def remember(store: Store, name: str, label: str, build: Build) -> None:
+    """`name` is the request's `index`, taken in time: a script's `__file__` is gone once it has ended."""
+    header = {"name": label, "seconds": build.seconds, "memory": build.memory}
+    store.write(KIND, name, Entry.of(header, json.dumps(build.parts).encode()))
 
 
 def explain(last: Build | None, parts: dict[str, str]) -> Reason:

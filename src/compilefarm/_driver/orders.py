@@ -23,6 +23,7 @@ class Order(NamedTuple):
     task: Task
     needs: Needs
     parts: dict[str, str]  # The key's, to remember for explaining a later miss.
+    history_index: str
     wants_a_new_worker: bool = False
 
     @property
@@ -66,7 +67,8 @@ def with_orders(
                 needs = needs._replace(seconds=last.seconds, memory=last.memory)
             if not found and not reason:
                 reason = history.explain(last, parts) if store.root else Reason(Code.NO_CACHE)
-            order = Order(dataclasses.replace(task, asks_for_programs=True) if store.has_remote else task, needs, parts)
+            task = dataclasses.replace(task, asks_for_programs=True) if store.has_remote else task
+            order = Order(task, needs, parts, history.index(request))
             if purpose.is_for_plain_jit:  # In the order of the calls, whatever they took before.
                 order = order._replace(needs=Needs(urgency=purpose.urgency)).without_devices(is_silent=True)
             elif here:

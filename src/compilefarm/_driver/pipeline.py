@@ -285,7 +285,8 @@ def certify(batch: "Batch", plan: Plan, answer: Progress, here: CompiledHere) ->
     accept(evidence, keyed.key, request.label, batch.store(request), artifact, batch.pages)
     if plan.order.parts:
         seconds = here.artifact.program.header["seconds"] + evidence.seconds
-        history.remember(batch.store(request), request, history.Build(plan.order.parts, seconds, 0))
+        build = history.Build(plan.order.parts, seconds, 0)
+        history.remember(batch.store(request), plan.order.history_index, request.label, build)
     return evidence.refusal
 
 

@@ -74,6 +74,7 @@ _RULES: dict[str, Callable[[Any], Recipe]] = {
     "_io.BufferedWriter": _stream,
     "_io.FileIO": _stream,
     f"{makers.__name__}.Sink": lambda sink: (makers.Sink, (sink.getvalue(),) if sink.getvalue() else ()),
+    "_struct.Struct": lambda layout: (type(layout), (layout.format,)),
     "functools._lru_cache_wrapper": _memoised,
     "_contextvars.ContextVar": _context_variable,
     "weakref.ReferenceType": lambda reference: (weakref.ref, (reference(),)),

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.machinery
+import os
 import sys
 import types
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from .._reasons import Code, Reason
 from . import order
 from .flow import Flow
 
+_SYSTEM = f"{os.name}."
 _DESCRIPTORS = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     types.MethodWrapperType,
@@ -32,6 +34,11 @@ _MAKES_A_FUNCTIONS_FRAME = 0x2  # `CO_NEWLOCALS`. A class's body lacks it, and n
 
 def native_name(function: Any) -> str | None:
     """The dotted name of the native code that calling this runs, if any."""
+    name = _native_name(function)
+    return f"os.{name.partition('.')[2]}" if name and name.startswith(_SYSTEM) else name
+
+
+def _native_name(function: Any) -> str | None:
     kind = type(function)
     if kind is types.BuiltinFunctionType:
         owner = function.__self__
@@ -45,7 +52,7 @@ def native_name(function: Any) -> str | None:
     if kind in _DESCRIPTORS:
         return _method_name(function.__objclass__, function.__name__)
     if kind is types.MethodType or kind is functools.partial:
-        return native_name(function.__func__ if kind is types.MethodType else function.func)
+        return _native_name(function.__func__ if kind is types.MethodType else function.func)
     if kind is types.FunctionType:
         return None
     if issubclass(kind, type):

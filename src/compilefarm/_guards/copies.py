@@ -49,7 +49,10 @@ class CopyGraph(Graph):
 
     def copied(self, *roots: Any) -> list[Any]:
         """The objects among these that come back as copies. Raises `Fallback` if one cannot be described."""
-        return fingerprint(self, {"its result": roots}).objects
+        try:
+            return fingerprint(self, {"it": roots}).objects
+        except Fallback as fallback:
+            raise Fallback(Code.CANNOT_RETURN, fallback.reason.subject) from fallback
 
 
 def can_change(value: Any) -> bool:

@@ -72,10 +72,10 @@ def _level(name: str) -> tuple[int, bool, int]:
 
 # Native functions whose answer is the same all through a process's life, and may be another on another machine.
 QUERIES: dict[str, Callable[[], Any]] = {
-    "posix.cpu_count": os.cpu_count,
-    "posix.sched_getaffinity": lambda: sorted(os.sched_getaffinity(0)),
-    "posix.uname": lambda: os.uname(),
-    "posix.getuid": lambda: os.getuid(),
+    "os.cpu_count": os.cpu_count,
+    "os.sched_getaffinity": lambda: sorted(os.sched_getaffinity(0)),
+    "os.uname": lambda: os.uname(),
+    "os.getuid": lambda: os.getuid(),
     "_socket.gethostname": platform.node,
 }
 _OBSERVERS: dict[str, Callable[[str], Any]] = {

@@ -291,15 +291,15 @@ class Recorder:
             name = "random.Random with no seed"
         elif name is None or libraries.is_pure(name) or packages.is_trusted(name):
             return
-        if name == "posix.getcwd":
+        if name == "os.getcwd":
             self._read("cwd", "")
         elif name in QUERIES:
             self._read("query", name)
-        elif name == "posix.getpid":  # The trace runs on, so that one that kills its process kills only a worker.
+        elif name == "os.getpid":  # The trace runs on, so that one that kills its process kills only a worker.
             with contextlib.suppress(Stopped):
                 self._untracked("calls os.getpid", frame, True)
         else:
-            self._untracked(f"calls {name.replace('posix.', 'os.').removeprefix('builtins.')}", frame, True)
+            self._untracked(f"calls {name.removeprefix('builtins.')}", frame, True)
 
     def _entropy(self, bits: int) -> int:
         frame, objection = sys._getframe(1), self.objection

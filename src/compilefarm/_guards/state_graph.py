@@ -21,7 +21,7 @@ from .. import _libraries as libraries
 from .._digest import Hasher
 from .._errors import log_ignored
 from .._fingerprint import makers, packages, recipes
-from .._fingerprint.graph import Graph, Unordered
+from .._fingerprint.graph import Graph
 from .._fingerprint.nodes import ATOMS, Node
 from .._jax import objects
 from .._process import raw_environment
@@ -159,7 +159,7 @@ class StateGraph(Graph):
             self._table(node, value)
         elif kind is set or kind is frozenset:
             self.watch(value)
-            node.add("set", Unordered(value))
+            node.add("set", *self._in_order(value))
         elif issubclass(kind, type) and (name := packages.installed_name(value)):
             node.tracked, node.label = False, "class"
             node.add("class", *name)
@@ -214,6 +214,10 @@ class StateGraph(Graph):
         node.add(function.__defaults__)
         node.add_items(self.members(held.items()).items())
 
+    def _in_order(self, items: Iterable[Any]) -> tuple[Any, ...]:
+        """A set's, in an order that follows neither addresses nor the hash seed."""
+        return tuple(sorted(items, key=lambda it: ATOMS[type(it)](it) if type(it) in ATOMS else self.node(it).head))
+
     def _contents_of(self, cell: types.CellType) -> Any:
         self.watch(cell)
         return next(iter(gc.get_referents(cell)), ...)
@@ -247,7 +251,7 @@ class StateGraph(Graph):
             is_lazy = functools.partial(_is_a_cached_property, kind)
             kept = self.members(pair for pair in (attributes | slots).items() if not is_lazy(pair[0]))
             lazy = Table([pair for pair in attributes.items() if is_lazy(pair[0])], True)
-            return *recipe[:2], (Unordered(contents) if base is set else contents, tuple(kept.items()), lazy)
+            return *recipe[:2], (self._in_order(contents) if base is set else contents, tuple(kept.items()), lazy)
         if kind is collections.defaultdict or kind is types.MappingProxyType:
             return kind, (getattr(value, "default_factory", None), Table(self._pairs_behind(value), False))
         if not objects.is_value(value) and not issubclass(kind, _IMMUTABLE):

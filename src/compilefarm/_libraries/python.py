@@ -86,6 +86,8 @@ RULES = Rules(
         "typing": "_check_generic _collect_parameters",  # Importing typing_extensions replaces them.
     },
     carried=(State(__name__, "python.decimal_context", True), State(__name__, "python.locale", True)),
+    # argparse asks for the width of the terminal, to lay its help out.
+    harmless="argparse:HelpFormatter.__init__",
     # Those that touch files or other processes raise audit events, by which they are recorded.
     pure="""
         _abc _ast _bisect _blake2 _bz2 _codecs _collections _contextvars _csv _datetime _decimal _functools _hashlib
@@ -93,9 +95,9 @@ RULES = Rules(
         _sha3 _sha512 _sre _stat _statistics _string _struct _symtable _thread _tokenize _typing _warnings _weakref
         array ast binascii builtins cmath collections datetime decimal functools io itertools marshal math operator
         pyexpat re string types typing unicodedata weakref xml _elementtree zlib _zstd time.sleep time.struct_time
-        posix.DirEntry posix.ScandirIterator posix._path_normpath posix._path_splitroot_ex posix.close posix.fspath
-        posix.fstat posix.listdir posix.mkdir posix.remove posix.rename posix.replace posix.rmdir posix.unlink
-        posix._exit posix.abort posix.kill posix.putenv posix.unsetenv posix.strerror
+        os.DirEntry os.ScandirIterator os._path_normpath os._path_splitroot_ex os.close os.fspath
+        os.fstat os.listdir os.mkdir os.remove os.rename os.replace os.rmdir os.unlink
+        os._exit os.abort os.kill os.pipe os.putenv os.unsetenv os.strerror
         sys.audit sys.exc_info sys.exception sys.getdefaultencoding
         sys.getfilesystemencodeerrors sys.getfilesystemencoding sys.getrecursionlimit sys.getsizeof sys.intern
     """,

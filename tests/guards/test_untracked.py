@@ -1,0 +1,83 @@
+"""What no guard can cover has a function traced in every run, and the reason says where it is."""
+
+import datetime
+import functools
+import inspect
+import logging
+import os
+import random
+import secrets
+import threading
+import time
+import uuid
+import warnings
+
+import numpy as np
+import pytest
+from checks import routes, x
+from clusters import install
+
+UNTRACKED = {
+    "time.time": lambda: time.time(),
+    "time.monotonic": functools.partial(lambda clock: clock(), functools.partial(time.monotonic)),
+    "datetime.now": lambda: datetime.datetime.now(),
+    "os.getpid": lambda: os.getpid(),
+    "os.urandom": lambda: uuid.uuid4(),
+    "urandom": lambda: secrets.token_hex(),
+    "get_ident": lambda: threading.get_ident(),
+    "current_thread": lambda: threading.current_thread(),
+    "inspect.stack": lambda: inspect.stack(0),
+    "Random with no seed": lambda: random.Random().random(),
+    "NumPy generator with no seed": lambda: np.random.default_rng().normal(),
+    "generator with no seed": lambda seed=None: np.random.RandomState(seed).normal(),
+    "NumPy for the time": lambda: np.datetime64("now"),
+    "configures logging": lambda: logging.getLogger("nobody's").setLevel(logging.NOTSET),
+}
+REPEATABLE = {
+    "a seeded Random": lambda: random.Random(1).random(),
+    "a seeded Generator": lambda: np.random.default_rng(1).normal(),
+    "a seeded RandomState": lambda seed=1: np.random.RandomState(seed).normal(),
+    "a date": lambda: datetime.date(2020, 1, 1).isoformat(),
+    "a query": lambda: os.cpu_count(),
+}
+
+
+def calling(read):
+    return lambda a: (read(), a * 2)[1]
+
+
+@pytest.mark.parametrize("name", UNTRACKED)
+def test_it_is_traced_here_every_time(farm, name):
+    for _ in range(2):
+        function = farm.compile_all(calling(UNTRACKED[name]), (x,))
+        (report,) = function.reports
+        assert (report.code, function(x)[0]) == ("unrepeatable", 2)
+        assert name in report.reason and "test_untracked.py:" in report.reason
+
+
+@pytest.mark.parametrize("name", REPEATABLE)
+def test_its_seeded_twin_is_cached(farm, name):
+    assert [routes(farm.compile_all(calling(REPEATABLE[name]), (x,))) for _ in range(2)] == [["worker"], ["cached"]]
+
+
+def test_a_program_that_tracing_runs_is_run_once(farm):
+    farm.compile_all(calling(lambda: os.system("echo ran >> log")), (x,))
+    with open("log") as log:
+        assert log.read() == "ran\n"
+
+
+def test_a_warning_filter_that_tracing_adds_is_added_here(farm):
+    farm.compile_all(calling(lambda: warnings.filterwarnings("error", "diverged")), (x,))
+    with pytest.raises(UserWarning):
+        warnings.warn("diverged", stacklevel=1)
+
+
+def test_trust_is_part_of_the_key(box):
+    install(box.home / "site-packages", "timers", "1", "import time\nSPENT = []\ndef lap(): SPENT.append(time.time())")
+    box.script("""
+        sys.path.append(os.path.abspath("site-packages"))
+        import timers
+        print(cf.compile_all(lambda a: (timers.lap(), a)[1], (x,)).reports[0].code)
+    """)
+    codes = [box.run(COMPILEFARM_TRUST=names).stdout.strip() for names in ("timers", "timers", "")]
+    assert codes == ["new", "None", "unrepeatable"]
