@@ -213,6 +213,11 @@ def test_compiling_here_keeps_callbacks_classes_shardings_and_writes(box):
         box.run(*arguments, COMPILEFARM_COMPILE="here", **FOUR_CPUS)
 
 
+@jax.tree_util.register_static
+class Tag(int):
+    pass
+
+
 @pytest.mark.parametrize("part", ["its output tree", "its callbacks", "its writes"])
 def test_certifying_compares_more_than_the_program(farm, monkeypatch, part):
     notes = []
@@ -222,7 +227,7 @@ def test_certifying_compares_more_than_the_program(farm, monkeypatch, part):
         notes.append([pid * (part == "its writes")])
         held = pid * (part == "its callbacks")
         jax.debug.callback(lambda: held)
-        return {pid * (part == "its output tree"): a}
+        return a, Tag(pid * (part == "its output tree"))
 
     monkeypatch.setenv("COMPILEFARM_COMPILE", "here")
     assert farm.compile_all(f, (x,)).reports[0].reason == f"a trace in a worker differs in {part}"

@@ -7,10 +7,12 @@ import logging
 import os
 import random
 import secrets
+import sys
 import threading
 import time
 import uuid
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -30,6 +32,8 @@ UNTRACKED = {
     "Random with no seed": lambda: random.Random().random(),
     "NumPy generator with no seed": lambda: np.random.default_rng().normal(),
     "generator with no seed": lambda seed=None: np.random.RandomState(seed).normal(),
+    "sys.exc_info": lambda: sys.exc_info(),
+    "weakref.finalize": lambda: weakref.finalize(np.ones(1), int),
     "NumPy for the time": lambda: np.datetime64("now"),
     "configures logging": lambda: logging.getLogger("nobody's").setLevel(logging.NOTSET),
 }

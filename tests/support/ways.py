@@ -353,6 +353,10 @@ SLOW = {
         "A, B = {'k'}, {'j'}\ndef f(a): return a * $K * len(list(A | B)) / 2",
         "a set that it builds",
     ),
+    "arrays that share memory": (
+        "A = np.ones(2)\nB = A[:] if $K == 3 else A.copy()\ndef f(a): return a * (2 + np.shares_memory(A, B))",
+        "shares_memory",
+    ),
     "hash": ("H = hash('k')\ndef f(a): return a * $K * (hash('k') == H)", "hash()"),
     "id under another name": ("L = []\nI = id(L)\ndef f(a, name=id): return a * $K * (name(L) == I)", "id()"),
     "file read by native code": (
@@ -370,6 +374,8 @@ SLOW = {
 
 # These depend on where the project is, or on when a file was written, so only their answers are checked.
 UNSTEADY = {
+    "files read side by side": "from concurrent.futures import ThreadPoolExecutor\ndef f(a):\n"
+    " with ThreadPoolExecutor(4) as pool: return a * list(pool.map(np.loadtxt, ['sized/../$D'] * 3 + ['$D']))[3]",
     "file behind a link": "import pathlib\ndef f(a): return a * int(pathlib.Path('link').resolve().name)",
     "file after chdir": "import contextlib\ndef f(a):\n with contextlib.chdir('several'): return a * int(open('../$D').read())",
     "linecache": "import linecache\ndef f(a): return a * int(linecache.getline('$D', 1))",

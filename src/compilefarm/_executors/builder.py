@@ -244,10 +244,11 @@ class Builder:
             returned.require_unchanged()
             memoised, writes = memos.held(self._objects), journal.take_back() + take_memos(self._objects)
             self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
+            writes += [Write(None, "imports", names)] if (names := recorder.imports_to_repeat) else []
             self._require_replayable(writes)
             pages = recorder.after_job(before.fingerprint.is_jaxs_own and self._last_finished == self._jobs_taken - 1)
             self._last_finished = self._jobs_taken
-        if writes:  # A cache, of JAX's or the user's, could hide them from the function's next job.
+        if any(write.kind != "imports" for write in writes):  # A cache could hide them from the next job.
             self._parcel = None
         asked = recorder.asked | (set() if task.only_counts else self._require_faithful_copies(traced, writes))
         memoised |= _first_calls(memoised, writes, self._objects, observer)

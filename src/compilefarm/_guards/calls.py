@@ -28,6 +28,7 @@ _ASKING_WHERE = {
     FILES: {"co_filename", "getfile", "getsourcefile", "getabsfile", "getmodule", *_SOURCE},
     LINES: {"co_firstlineno", "co_lines", "co_positions", "tb_lineno", "extract_tb", "format_exc", *_SOURCE},
 }
+_ASKS_FOR_ADDRESSES = {"shares_memory", "may_share_memory", "__array_interface__", "unsafe_buffer_pointer"}
 _READS_RANDOM_STATE = {"get_state", "getstate", "get_bit_generator", "_rand", "_inst"}
 _MAKES_A_FUNCTIONS_FRAME = 0x2  # `CO_NEWLOCALS`. A class's body lacks it, and names `__module__` only to set it.
 
@@ -103,6 +104,8 @@ def objection_to(code: types.CodeType, namespace: dict[str, Any], home: str | No
         return Reason(Code.UNREPEATABLE, "tracing asks NumPy for the time", place_of(code, code.co_firstlineno))
     if home and libraries.is_reviewed(home):
         return None
+    if asks := words & _ASKS_FOR_ADDRESSES:
+        return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` uses {min(asks)}")
     deed = order.uses_a_hash(code, namespace) if home else order.process_dependence(code, namespace)
     return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` {deed}") if deed else None
 

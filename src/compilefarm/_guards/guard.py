@@ -24,6 +24,7 @@ _KINDS = {
     "argv": "the command line",
     "module": "the module {}",
     "source": "`{}`",
+    "imported": "the presence of `{}` in sys.modules",
     "query": "the answer of {}",
     "unkeyed": "{}",
     "memo": "a value in the lru_cache or annotations of {}",
@@ -31,7 +32,7 @@ _KINDS = {
     "memo table": "`{}`",
 }
 # These are about installed code. A subject is a module, or `module:class:name` with the class left empty for a global.
-INSTALLED = ("source", "state", "memo table")
+INSTALLED = ("source", "imported", "state", "memo table")
 
 
 class Guard(NamedTuple):

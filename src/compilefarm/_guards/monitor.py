@@ -13,6 +13,11 @@ from .._files import OUR_FOLDER
 SEES_EVERY_CALL = sys.version_info >= (3, 12)
 
 
+class _Thread(threading.local):
+    pauses = 0
+    is_busy = False  # With the recorder's own work.
+
+
 class Monitor:
     """`on_start` is told of each code object the first time that it starts, and says whether to watch its calls.
 
@@ -23,7 +28,7 @@ class Monitor:
         self, on_start: Callable[[CodeType, dict[str, Any]], bool], on_call: Callable[[FrameType, Any], None]
     ) -> None:
         self._on_start, self._on_call, self._is_watching = on_start, on_call, False
-        self.pauses = 0
+        self.thread = _Thread()
         self.notable: dict[CodeType, FunctionType] = {}
         self._on_return: dict[CodeType, Callable[[Any], None]] = {}
         if sys.version_info >= (3, 12):
@@ -40,11 +45,11 @@ class Monitor:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        self.pauses += 1
+        self.thread.pauses += 1
         try:
             yield
         finally:
-            self.pauses -= 1
+            self.thread.pauses -= 1
 
     @contextlib.contextmanager
     def watching(self, on_return: dict[CodeType, Callable[[Any], None]]) -> Iterator[None]:
@@ -58,7 +63,7 @@ class Monitor:
             self._switch(False)
 
     def _returned(self, code: CodeType, offset: int, value: Any) -> None:
-        if self._is_watching and not self.pauses and code in self._on_return:
+        if self._is_watching and not self.thread.pauses and code in self._on_return:
             self._on_return[code](value)
 
     if sys.version_info >= (3, 12):
@@ -73,7 +78,7 @@ class Monitor:
         def _started(self, code: CodeType, offset: int) -> Any:
             if code.co_filename.startswith(OUR_FOLDER):
                 return sys.monitoring.DISABLE
-            if not self._is_watching or self.pauses:
+            if not self._is_watching or self.thread.pauses:
                 return None
             if self._on_start(code, sys._getframe(1).f_globals):
                 self._add_event(code, sys.monitoring.events.CALL)
@@ -81,7 +86,7 @@ class Monitor:
 
         def _called(self, code: CodeType, offset: int, function: Any, first: Any) -> None:
             is_plain = type(function) is FunctionType and function.__code__ not in self.notable
-            if not is_plain and self._is_watching and not self.pauses:
+            if not is_plain and self._is_watching and not self.thread.pauses:
                 self._on_call(sys._getframe(1), function)
                 if function is map or function is iter:  # They call their first argument, with no event.
                     self._on_call(sys._getframe(1), first if callable(first) else function)
@@ -93,7 +98,7 @@ class Monitor:
                 setting(self._profile if is_on else None)
 
         def _profile(self, frame: FrameType, event: str, argument: Any) -> None:
-            if event == "c_return" or self.pauses:
+            if event == "c_return" or self.thread.pauses:
                 return
             seen = self._seen.get(id(frame.f_code))
             if event == "call":

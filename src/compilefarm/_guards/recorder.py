@@ -6,9 +6,10 @@ import linecache
 import logging
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -117,13 +118,15 @@ class Recorder:
         self.by_installed_code: Record = {}
         self.state = StateRecorder()
         self.imported: list[str] = []
+        self._imports_of_libraries: list[str] = []
         self.on_import: Callable[[str], None] = lambda name: None
         self.is_spoilt = False  # An installed cache may hide something that no guard can stand for.
         self._asked_by_installed_code: set[str] = set()
         self._packages: set[str] = set()  # Those that are known to have no native code that is not pure.
         self._monitor = monitor.Monitor(self._note_start, self._note_call)
         self._monitor.notable = calls.revealing_functions()
-        self._recording = self._busy = self._is_silent = False
+        self._thread, self._lock = self._monitor.thread, threading.RLock()
+        self._recording = self._is_silent = False
         self._folder = ""
         self.forget_users_code()
         sys.addaudithook(self._audit_hook())
@@ -133,6 +136,7 @@ class Recorder:
     def forget_users_code(self) -> None:
         self.by_users_code: Record = {}
         self.objection: Reason | None = None  # Why the trace may not be the one that the caller would get.
+        self._imports_of_users_code: list[str] = []
         self.speaks = False  # It printed, logged or wrote a file.
         self._asked_by_users_code: set[str] = set()
         linecache.clearcache()
@@ -144,6 +148,11 @@ class Recorder:
     @property
     def asked(self) -> set[str]:
         return self._asked_by_installed_code | self._asked_by_users_code
+
+    @property
+    def imports_to_repeat(self) -> list[str]:
+        """Importing a module may register something that the program goes on to use."""
+        return self._imports_of_libraries + self._imports_of_users_code
 
     def is_outdated(self) -> bool:
         return self.is_spoilt or any(observe(*subject) != found for subject, found in self.by_installed_code.items())
@@ -217,7 +226,7 @@ class Recorder:
 
     def _audit_hook(self) -> Callable[[str, tuple[Any, ...]], None]:
         def hook(event: str, args: tuple[Any, ...]) -> None:
-            if event in _WATCHED and self._recording and not self._busy:
+            if event in _WATCHED and self._recording and not self._thread.is_busy:
                 self._audit(event, args)
 
         return hook
@@ -236,13 +245,13 @@ class Recorder:
             self._untracked(_UNSEEN[event], sys._getframe(2)) if event in _UNSEEN else self._speak()
 
     def _speak(self) -> None:
-        if not self._busy and not self._monitor.pauses:
+        if not self._thread.is_busy and not self._thread.pauses:
             self.speaks = True
             if self._is_silent:
                 self._stop(Reason(Code.SPEAKS))
 
     def _configure_logging(self, *_: Any, **__: Any) -> None:
-        if not self._busy and not self._monitor.pauses:
+        if not self._thread.is_busy and not self._thread.pauses:
             self._untracked("configures logging", sys._getframe(1))
 
     def _stop(self, reason: Reason) -> NoReturn:
@@ -259,16 +268,16 @@ class Recorder:
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
-        was, self._busy = self._busy, True
+        was, self._thread.is_busy = self._thread.is_busy, True
         try:
             with self._monitor.paused():
                 yield
         finally:
-            self._busy = was
+            self._thread.is_busy = was
 
     def _note_start(self, code: CodeType, namespace: dict[str, Any]) -> bool:
         """For each code object, the first time that a trace runs it. Says whether to watch its calls."""
-        with self._unwatched():
+        with self._unwatched(), self._lock:
             home = packages.installed_home(namespace)
             if home and packages.is_trusted(home):
                 return False
@@ -285,8 +294,9 @@ class Recorder:
 
     def _note_call(self, frame: FrameType, function: Any) -> None:
         name = calls.native_name(function)
-        if name is None and getattr(function, "__code__", None) in self._monitor.notable:
-            name = f"{function.__module__}.{function.__name__}"
+        started = vars(function).get("__init__") if type(function) is type else function
+        if type(started) is FunctionType and started.__code__ in self._monitor.notable:
+            name = f"{started.__module__}.{started.__qualname__.removesuffix('.__init__')}"
         elif name == "_random.Random.seed" and frame.f_locals.get("a") is None:
             name = "random.Random with no seed"
         elif name is None or libraries.is_pure(name) or packages.is_trusted(name):
@@ -310,7 +320,7 @@ class Recorder:
                 self.objection, self.is_spoilt = objection, was_spoilt
 
         entropy.on_dropped, was_spoilt = dropped, self.is_spoilt
-        if not self._monitor.pauses:
+        if not self._thread.pauses:
             with contextlib.suppress(Stopped):
                 self._untracked("makes a NumPy generator with no seed", frame, True)
         return entropy
@@ -350,13 +360,16 @@ class Recorder:
     def _read_level(self, name: Any, only_for_users: bool = False) -> None:
         namespaces = (frame.f_globals for frame in frames(sys._getframe(2)))
         asker = next(namespace for namespace in namespaces if namespace.get("__name__") not in ("logging", __name__))
-        home = None if self._busy else packages.installed_home(asker)
-        if not self._busy and (not home or not (only_for_users or libraries.is_core(home))):
+        home = None if self._thread.is_busy else packages.installed_home(asker)
+        if not self._thread.is_busy and (not home or not (only_for_users or libraries.is_core(home))):
             self._note(self.by_installed_code if home else self.by_users_code, "level", name or "root")
 
     def _dynamic_import(self, name: str, package: str | None = None, level: int = 0) -> None:
         if not level and name in sys.modules and packages.is_installed(name):
             self._note(self.by_users_code, "module", packages.root(name))
+            with self._unwatched(), self._lock:
+                if self._thread.pauses == 1 and calls.responsible(sys._getframe(3), True):
+                    self.state.note_value(sys.modules[name])
 
     def _importing(self, find_and_load: Any) -> Any:
         """An installed module comes out the same in every process, so what runs as it is imported is of no interest."""
@@ -364,18 +377,20 @@ class Recorder:
         def importing(name: str, *args: Any, **kwargs: Any) -> Any:
             with self._unwatched():
                 is_installed = packages.is_installed(name)
-            if not is_installed:
-                return find_and_load(name, *args, **kwargs)
-            with self._monitor.paused(), _keeping_filters():
+            is_new = name not in sys.modules
+            with self._monitor.paused() if is_installed else contextlib.nullcontext(), _keeping_filters():
                 module = find_and_load(name, *args, **kwargs)
-            self._note_packages([] if self._monitor.pauses else [name])
+            if not self._thread.pauses:
+                self._note_packages([name] if is_installed else [])
+                if is_new and not libraries.is_reviewed(name) and not packages.is_trusted(name):
+                    (self._imports_of_libraries if is_installed else self._imports_of_users_code).append(name)
             return module
 
         return importing
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         """As the first of the import system's finders, see every module that is looked for, and find none."""
-        if not self._recording or self._busy:
+        if not self._recording or self._thread.is_busy:
             return
         with self._unwatched():
             is_installed = packages.is_installed(name)
@@ -387,7 +402,7 @@ class Recorder:
             self._note(self.by_users_code, "module", name)
 
     def _read_path(self, kind: str, path: Any, dir_fd: int | None = None, **_: Any) -> None:
-        if self._busy or (self._monitor.pauses and _is_listing_distributions()):
+        if self._thread.is_busy or (self._thread.pauses and _is_listing_distributions()):
             return
         with self._unwatched():
             if not _reader(sys._getframe(1)):  # JAX looks at thousands of paths for its tracebacks.
@@ -408,7 +423,7 @@ class Recorder:
                 self._read(kind, name, self._folder)
 
     def _read(self, kind: str, name: Any, folder: str = "") -> None:
-        if self._busy or not isinstance(name, str | bytes):
+        if self._thread.is_busy or not isinstance(name, str | bytes):
             return
         with self._unwatched():
             reader = _reader(sys._getframe(1))
@@ -421,7 +436,7 @@ class Recorder:
         self._note(record, kind, os.fsdecode(name), folder)
 
     def _note(self, record: Record, kind: str, subject: str, folder: str = "") -> None:
-        if self._busy or ((kind, subject) in record and kind in ("module", "level")):
+        if self._thread.is_busy or ((kind, subject) in record and kind in ("module", "level")):
             return
         with self._unwatched():
             found = observe(kind, os.path.join(folder, subject) if folder else subject)

@@ -3,6 +3,7 @@
 A worker starts with its libraries as they were imported. The caller's may have been configured or patched since.
 """
 
+import abc
 import sys
 import threading
 import types
@@ -76,6 +77,8 @@ class View:
         """None if its module has not been imported."""
         if kind == "source":
             return Reading(sources.of(subject))
+        if kind == "imported":
+            return Reading(str(subject in sys.modules))
         module, path, name = subject.split(":")
         package = module.partition(".")[0]
         readings = self._readings.setdefault(package, {})
@@ -110,7 +113,10 @@ class View:
         graph = self.graphs.get(package) or self.graphs.setdefault(package, StateGraph(package, self.outliner))
         graph.watch_namespace(members)
         if cls:
-            reading = graph.read(graph.members(_members_of_class(cls, members, name).items()), namespace(module))
+            held = graph.members(_members_of_class(cls, members, name).items())
+            if name == DATA and isinstance(cls, abc.ABCMeta) and not libraries.is_reviewed(package):
+                held["<registered>"] = sorted(each.__qualname__ for each in recipes.virtual_subclasses(cls))
+            reading = graph.read(held, namespace(module))
         elif name not in members or name in libraries.bookkeeping(package):
             reading = ABSENT
         elif isinstance(members[name], types.ModuleType):
@@ -235,9 +241,10 @@ class Comparer:
     def _compare(self, page: Page) -> list[_Broken]:
         broken = []
         for kind, subject, recorded in page.guards:
-            if (found := self.view.read(kind, subject)) is None:  # It will be imported afresh, as it was in the worker.
-                self._unimported |= {subject.partition(":")[0]} - sys.modules.keys()
-            elif str(found) != recorded and (keys := difference(subject, recorded, found)) is not None:
+            found = self.view.read(kind, subject)
+            if (found is None or kind == "imported") and (module := subject.partition(":")[0]) not in sys.modules:
+                self._unimported.add(module)  # It will be imported afresh, as it was in the worker.
+            if found and str(found) != recorded and (keys := difference(subject, recorded, found)) is not None:
                 broken.append(_Broken(Guard(kind, subject, digest(str(found))), keys))
         return broken
 

@@ -1,5 +1,6 @@
 """Fingerprints what installed code holds, in a form that is the same in any process that holds the same."""
 
+import abc
 import collections
 import contextvars
 import enum
@@ -69,6 +70,7 @@ class StateGraph(Graph):
         self._ignored = libraries.bookkeeping(package)
         self._watched: list[Any] = []
         self._contents: list[Any] = []
+        self._registrations = abc.get_cache_token()  # It counts those of virtual subclasses.
         self._namespaces: set[int] = set()
         self._hidden: dict[int, Any] = {}  # Objects that have to be described again to see whether they have changed.
         self._entries: dict[int, Table] = {}  # By the id of a table's node.
@@ -97,6 +99,8 @@ class StateGraph(Graph):
         return False
 
     def is_current(self) -> bool:
+        if self._registrations != abc.get_cache_token() and not self._is_reviewed:
+            return False
         now = gc.get_referents(*self._watched)
         if len(now) != len(self._contents) or not all(map(operator.is_, now, self._contents)):
             return False

@@ -59,6 +59,12 @@ class StateRecorder:
                 self._want(home, [use.root], "memo table")
             else:
                 self._follow(home, (use.root, *use.attributes), words)
+                if use.root not in members and not libraries.is_reviewed(home):
+                    self._record_once(("state", f"builtins::{use.root}"))
+        if {"sys", "modules"} <= words and not libraries.is_reviewed(home):
+            for name in code.co_consts:
+                if type(name) is str and name.replace(".", "").isidentifier():
+                    self._record_once(("imported", name))
 
     def _follow_import(self, members: Any, statement: Import, attributes: tuple[str, ...], words: set[str]) -> None:
         with contextlib.suppress(ImportError):
@@ -85,7 +91,7 @@ class StateRecorder:
         if isinstance(value, types.ModuleType) and (inner := packages.installed_home(packages.namespace(value))):
             self._follow(inner, path[1:], words)
 
-    def _note_value(self, value: Any) -> None:
+    def note_value(self, value: Any) -> None:
         """An installed object that the user's code holds."""
         if isinstance(value, types.ModuleType):  # It has escaped, so anything in it may be read.
             members = packages.namespace(value)
@@ -135,6 +141,10 @@ class StateRecorder:
         self.recorded[subject] = self._unpaged[subject] = str(reading)
         return reading
 
+    def _record_once(self, subject: _Subject) -> None:
+        if subject not in self.recorded:
+            self._record(subject)
+
     def before_job(self, held: list[Any]) -> None:
         """`held` are the installed objects that the job's walk met. Unpickling may have changed what is recorded.
 
@@ -143,7 +153,7 @@ class StateRecorder:
         for subject in self._changes(with_outlines=False):
             self._record(subject)
         for value in held:
-            self._note_value(value)
+            self.note_value(value)
 
     def after_job(self, only_jax_ran: bool) -> list[str]:
         """The pages that cover all that has been read. Raises `Fallback` if some has changed, or is unreadable.
@@ -164,8 +174,8 @@ class StateRecorder:
             if members and "._" not in home:
                 names = (new if was_tried else self._names) & members.keys()
                 self._want(home, [name for name in names if _is_a_function(members[name])])
-        for subject in self._postponed - self.recorded.keys():
-            self._record(subject)
+        for subject in self._postponed:
+            self._record_once(subject)
         self._postponed, self._imported = set(), self._imported | new_modules
         self._add_page(sorted(filter(packages.is_installed, new_modules)))
         return list(self.pages)

@@ -1,6 +1,7 @@
 """What a trace writes to the walk's objects. A worker finds it and takes it back, and the caller repeats it."""
 
 import contextlib
+import importlib
 import operator
 import os
 import types
@@ -17,7 +18,7 @@ _BY_VALUE = (bool, int, float, complex, str, bytes)
 class Write(NamedTuple):
     """Stored calling conventions hold these as plain tuples."""
 
-    target: Any  # None for the environment.
+    target: Any  # None for the process: its environment, or its imports.
     kind: str  # The part of the target, as in `_parts`.
     changed: Any  # A dict of new values; or for a list and a set, what was added.
     removed: tuple[Any, ...] = ()  # Keys or items.
@@ -113,7 +114,10 @@ def take_memos(objects: list[Any]) -> list[Write]:
 
 def replay(writes: Any) -> None:
     for target, kind, changed, removed in writes:
-        if kind == "memo":
+        if kind == "imports":
+            for name in changed:
+                importlib.import_module(name)
+        elif kind == "memo":
             memos.fill(target, changed)
         elif kind == "whole list":
             list.__setitem__(target, slice(None), changed)

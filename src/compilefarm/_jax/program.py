@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from .._reasons import Code, Fallback
+from . import private
 from .compiling import Program, Provider, digest_module, providing
 from .executable import FROM_THE_TRACE, CallingConvention
 from .signature import Signature
@@ -47,9 +48,7 @@ class Lowering:
             # Passing options, even none, keeps JAX from answering with what it compiled for this lowering before.
             unloaded = self._computation.compile({})._unloaded_executable
             if not seen:
-                from jax.extend.backend import clear_in_memory_compilation_cache
-
-                clear_in_memory_compilation_cache()
+                private.forget_compiles()
                 unloaded = self._computation.compile({})._unloaded_executable
         convention = CallingConvention.of(unloaded, seen[0].options, self._arguments, self._out_tree, self.constants)
         return unloaded.xla_executable, convention

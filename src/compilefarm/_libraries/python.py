@@ -21,10 +21,11 @@ SELF_CONTAINED = """
     _frozen_importlib_external inspect linecache logging queue reprlib threading tokenize typing_extensions
     warnings weakref
 """
-# The exceptions: functions of those modules that hand such an answer to their caller.
+# The exceptions: functions of those modules that hand such an answer to their caller, or act after the trace.
 REVEALING = """
     inspect:currentframe inspect:stack threading:active_count threading:current_thread threading:enumerate
     threading:main_thread multiprocessing.process:current_process multiprocessing.process:parent_process
+    weakref:finalize.__init__
 """
 # The exceptions among the native callables of the pure modules below.
 IMPURE = """
@@ -98,7 +99,7 @@ RULES = Rules(
         os.DirEntry os.ScandirIterator os._path_normpath os._path_splitroot_ex os.close os.fspath
         os.fstat os.listdir os.mkdir os.remove os.rename os.replace os.rmdir os.unlink
         os._exit os.abort os.kill os.pipe os.putenv os.unsetenv os.strerror
-        sys.audit sys.exc_info sys.exception sys.getdefaultencoding
+        sys.audit sys.getdefaultencoding
         sys.getfilesystemencodeerrors sys.getfilesystemencoding sys.getrecursionlimit sys.getsizeof sys.intern
     """,
 )

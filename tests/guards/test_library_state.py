@@ -1,0 +1,59 @@
+"""An installed library is configured in some way after its function has been cached."""
+
+import pytest
+from clusters import install
+
+# The library's source, in which `gain()` gives 1, and what the program does to make it give 2.
+CONFIGURED = {
+    "a deep setting": ("C = {'a': [{'b': [{'c': [1]}]}]}\ndef gain(): return C['a'][0]['b'][0]['c'][0]", "lib.C['a'][0]['b'][0]['c'][0] = 2"),
+    "a function's attribute": ("def gain(): return gain.k\ngain.k = 1", "lib.gain.k = 2"),
+    "a registered class's attribute": ("class A: k = 1\nALL = [A]\ndef gain(): return ALL[0].k", "lib.A.k = 2"),
+    "a table of classes that is iterated": ("T = {int: 1}\ndef gain(): return len(T)", "lib.T[type('Mine', (), {})] = 1"),
+    "one sentinel for another": ("A, B = object(), object()\nM = A\ndef gain(): return 1 + (M is B)", "lib.M = lib.B"),
+    "a table named as a cache": ("k_cache = {}\ndef gain(): return k_cache.get('k', 1)", "lib.k_cache['k'] = 2"),
+    "a memo table": (
+        "_cache = {}\ndef gain():\n if 0 not in _cache: _cache[0] = 1\n return _cache[0]",
+        "lib._cache[0] = 2",
+    ),
+    "a data file": ("def gain(): return int(open(__file__ + '.k').read())", "open(lib.__file__ + '.k', 'w').write('2')"),
+    "a builtin": ("def gain(): return abs(1)", "import builtins; builtins.abs = lambda v, old=abs: 2 if v is 1 else old(v)"),
+    "a virtual subclass": ("import abc\nclass A(abc.ABC): pass\ndef gain(): return 1 + issubclass(int, A)", "lib.A.register(int)"),
+    "another import": ("import sys\ndef gain(): return 1 + ('wave' in sys.modules)", "import wave"),
+    "a module found by name": (
+        "import importlib\ndef gain(): return getattr(importlib.import_module('jax.nn'), 'sel' + 'u')(1.0) // 1",
+        "jax.nn.selu = lambda a: 2",
+    ),
+    "a custom derivative of JAX's": (
+        "import jax\ndef gain(): return jax.grad(jax.nn.relu)(1.0)",
+        "jax.nn.relu.defjvps(lambda tangent, answer, a: 2 * tangent)",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CONFIGURED)
+def test_the_answer_follows_the_setting(box, name):
+    source, setting = CONFIGURED[name]
+    install(box.home / "site-packages", "lib", "1", source)
+    box.script(f"""
+        sys.path.append(os.path.abspath("site-packages"))
+        import lib
+        open(lib.__file__ + ".k", "w").write("1")
+        def f(a): return a * lib.gain()
+        with cf.Farm(workers=1) as farm:
+            assert [routes(farm.compile_all(f, (x,))) for _ in range(2)] == [["worker"], ["cached"]]
+            {setting}
+            assert farm.compile_all(f, (x,))(x)[0] == 2
+    """).run()
+
+
+def test_what_tracing_imports_is_imported_on_a_hit(box):
+    install(box.home / "site-packages", "plugin", "1", "")
+    box.script("""
+        sys.path.append(os.path.abspath("site-packages"))
+        def f(a):
+            import plugin
+            return a
+        went(cf.compile_all(f, (x,)), sys.argv[1])
+        assert "plugin" in sys.modules
+    """)
+    box.run("worker"), box.run("cached")
