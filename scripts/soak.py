@@ -3,6 +3,10 @@
 In each round every client requests five functions at once. Meanwhile files are damaged, and one client, fork server
 or worker gets a SIGKILL. A client that died is replaced. In every fourth round the signal is SIGSTOP instead, and the
 others must finish before it is let go on. No answer may be wrong.
+
+The clients also behave as programs do. Each has a library that empties a log as it is imported, and the log must keep
+the lines that the client adds. Each makes one plain jit call under `auto`, with `open` mocked or an alarm set that
+raises, and must see neither a call to the mock nor the alarm lost.
 """
 
 import argparse
@@ -17,11 +21,16 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 HANG_SECONDS = 180
-FAULTS = ("wrong answers", "hangs", "errors")
+FAULTS = ("wrong answers", "hangs", "errors", "lost files", "lost signals", "moved mocks")
+LIBRARY = """import os
+open(os.environ["LOG"], "w").close()
+def scale(a, k): return a * k
+"""
 
 
 def client():
@@ -29,21 +38,53 @@ def client():
 
     with cf.Farm(workers=1) as farm:
         import numpy as np
+        import soak_library
 
         x = np.arange(1, 4, dtype=np.float32)
         farm.compile_all(abs, (x,))
+        cf.enable(retrace="auto")
+        signal.signal(signal.SIGALRM, ring)
         print("ready", flush=True)
-        for seed in sys.stdin:
+        for rounds, seed in enumerate(sys.stdin, 1):
             rng = random.Random(seed)
             gains, offset = rng.sample(range(12), 5), rng.randrange(2)
             os.environ["OFFSET"] = str(offset)
-            functions = farm.compile_all([lambda a, k=k: a * k + int(os.environ["OFFSET"]) for k in gains], (x,))
+            functions = farm.compile_all(
+                [lambda a, k=k: soak_library.scale(a, k) + int(os.environ["OFFSET"]) for k in gains], (x,)
+            )
             right = [np.array_equal(function(x), x * k + offset) for k, function in zip(gains, functions, strict=True)]
-            print(*(f.reports[0].route if ok else "wrong" for f, ok in zip(functions, right, strict=True)), flush=True)
+            words = [f.reports[0].route if ok else "wrong_answers" for f, ok in zip(functions, right, strict=True)]
+            with open(os.environ["LOG"], "a+") as log:
+                log.write("\n"), log.seek(0)
+                words += ["lost_files"] * (len(log.read()) != rounds)
+            print(*words, *disturbed_call(rng, x), flush=True)
+
+
+def ring(*_):
+    raise TimeoutError
+
+
+def disturbed_call(rng, x):
+    """The words for what became of one plain jit call."""
+    import jax
+
+    k = rng.randrange(12)
+    function = jax.jit(lambda a: a - k)
+    if rng.randrange(2):
+        with mock.patch("builtins.open") as fake:
+            return ["mocks"] + ["wrong_answers"] * (float(function(x)[0]) != 1 - k) + ["moved_mocks"] * fake.called
+    dropped = []
+    with mock.patch("sys.unraisablehook", dropped.append), contextlib.suppress(TimeoutError):
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 0.01))
+        function(x), time.sleep(0.5)
+        return [] if dropped else ["lost_signals"]  # Python itself drops what is raised in a finalizer.
+    return ["signals"]
 
 
 def start_client(cache):
     environment = os.environ | {"COMPILEFARM_CACHE": str(cache), "COMPILEFARM_CACHE_SIZE": "120kB"}
+    site = cache.with_name("site-packages")
+    environment |= {"LOG": str(site.with_name(f"{time.time_ns()}.log")), "PYTHONPATH": str(site)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     return psutil.Popen([sys.executable, __file__, "--client"], env=environment, **pipes)
 
@@ -82,7 +123,7 @@ def one_round(rng, cache, clients, tally, suspends):
         if suspends and process is victim:
             victim.resume()
         words = answer(process, tally)
-        tally.update("wrong answers" if word == "wrong" else word for word in words)
+        tally.update(word.replace("_", " ") for word in words)
         if words and (suspends or process is not victim):
             alive.append(process)
         else:
@@ -103,11 +144,14 @@ def main():
     if options.client:
         return client()
     rng, tally, clients = random.Random(options.seed), Counter(dict.fromkeys(FAULTS, 0)), []
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as folder:
+        cache, library = Path(folder, "cache"), Path(folder, "site-packages", "soak_library.py")
+        library.parent.mkdir()
+        library.write_text(LIBRARY)
         for number in range(options.rounds):
             new = [start_client(cache) for _ in range(options.processes - len(clients))]
             tally["errors"] += sum(answer(process, tally) != ["ready"] for process in new)
-            clients = one_round(rng, Path(cache), clients + new, tally, suspends=number % 4 == 3)
+            clients = one_round(rng, cache, clients + new, tally, suspends=number % 4 == 3)
         for process in clients:
             process.communicate()
     print(f"{options.rounds} rounds:", ", ".join(f"{count} {name}" for name, count in tally.items()))

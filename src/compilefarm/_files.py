@@ -1,20 +1,20 @@
 """The user's files and folders, and our own."""
 
 import contextlib
-import os
 import stat
 import sys
 from collections.abc import Iterator
 from typing import IO
 
+from ._unmocked import open, os
+
 OUR_FOLDER = os.path.join(os.path.dirname(__file__), "")  # The files of our own frames start with it.
-_getcwd = os.getcwd  # A worker wraps it while it traces.
 
 
 def working_folder() -> str:
     """Empty if it has been deleted."""
     try:
-        return _getcwd()
+        return os.getcwd()
     except OSError:
         return ""
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import gc
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from ._unmocked import os
 
 is_worker = False
 is_ending = False  # It is waiting for its last threads, which should wait for nothing themselves.

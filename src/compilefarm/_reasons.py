@@ -28,6 +28,7 @@ class Code(enum.Enum):
     HANDLER = "{subject} is active"
     COSTLY_KEY = "its key takes longer than its trace"
     # Why no worker got it.
+    QUEUE_FULL = "the jobs that wait for a worker would hold too much memory"
     WORKERS_OFF = "workers is 0"
     INSIDE_WORKER = "it was requested inside a worker"
     NO_INTERPRETER = "this process has no Python interpreter to start"

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from sandbox import FOUR_CPUS
 
 import compilefarm as cf
+from compilefarm import _unmocked
 
 KINDS = """
     import dataclasses, enum, typing, jax
@@ -156,7 +157,7 @@ def test_a_save_that_fails_midway_leaves_the_old_file(bundle, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(_unmocked.os, "fsync", full)
     with pytest.raises(OSError, match=r"No space.*small\.bundle"):
         cf.save(functions, bundle)
     assert bundle.read_bytes() == before and not list(bundle.parent.glob("*.tmp"))

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import psutil
 import pytest
+import tracers
 from checks import routes, sign, signers, x
 from sandbox import finished, is_running, until
 
@@ -21,7 +22,7 @@ def gated(name):
         sign()
         with open("order", "a") as log:
             log.write(name)
-        until(lambda: os.path.exists("open") or name.isupper())
+        until(lambda: tracers.exists("open") or name.isupper())
         return a * ord(name)
 
     return f

@@ -158,8 +158,8 @@ def test_a_call_that_compiles_nothing_starts_no_worker_in_a_later_run(box):
 def test_a_costly_key_is_left_out_only_while_the_trace_is_quicker(box):
     """The clock moves only as this says: a key takes 2 s, and a trace takes TRACE."""
     program(box, """
-        import time
         from compilefarm._driver import skipping
+        from compilefarm._unmocked import time
         now, key = [0.0], skipping.key
         def spend(seconds): now[0] += seconds
         def lowering(event, *_, **__): spend(float(os.environ["TRACE"]) * event.endswith("mlir_module_duration"))
@@ -169,7 +169,7 @@ def test_a_costly_key_is_left_out_only_while_the_trace_is_quicker(box):
     """)  # fmt: skip
     box.run(python=AUTO, TRACE="1")
     assert "its key takes longer than its trace" in box.run(python=AUTO, TRACE="8").stderr
-    assert lowered(box.run(python=AUTO, TRACE="8")) == []
+    assert "its key takes longer than its trace" not in box.run(python=AUTO, TRACE="8").stderr
 
 
 def test_verify_names_the_function_that_differs(box):

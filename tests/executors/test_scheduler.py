@@ -147,9 +147,9 @@ def test_container_limits_and_affinity(name, tmp_path, monkeypatch):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
     where = str(tmp_path / "membership"), str(tmp_path)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(16)), raising=False)
+    monkeypatch.setattr("compilefarm._unmocked.os.sched_getaffinity", lambda _: set(range(16)), raising=False)
     assert (resources.cores(*where), resources.free_memory(*where)) == (2, 400_000)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: {3})
+    monkeypatch.setattr("compilefarm._unmocked.os.sched_getaffinity", lambda _: {3})
     assert resources.cores(*where) == 1
 
 

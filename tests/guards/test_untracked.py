@@ -6,6 +6,7 @@ import inspect
 import logging
 import os
 import random
+import re
 import secrets
 import sys
 import threading
@@ -56,7 +57,7 @@ def test_it_is_traced_here_every_time(farm, name):
         function = farm.compile_all(calling(UNTRACKED[name]), (x,))
         (report,) = function.reports
         assert (report.code, function(x)[0]) == ("unrepeatable", 2)
-        assert name in report.reason and "test_untracked.py:" in report.reason
+        assert name in report.reason and re.search(r"at (test_untracked.py:\d|a partial)", report.reason)
 
 
 @pytest.mark.parametrize("name", REPEATABLE)

@@ -22,7 +22,7 @@ def test_it_is_inert_until_asked(box):
         import sys, threading
         def test_it():
             ours = {name for name in sys.modules if name.startswith("compilefarm.")}
-            assert ours == {"compilefarm._process", "compilefarm._pytest", "compilefarm._pytest.plugin"}
+            assert ours == {f"compilefarm.{name}" for name in ("_process", "_unmocked", "_pytest", "_pytest.plugin")}
             assert "jax" not in sys.modules and threading.active_count() == 1
         """,
     )

@@ -5,6 +5,7 @@ import functools
 import http.server
 import itertools
 import os
+import signal
 import socket
 import threading
 import urllib.request
@@ -161,13 +162,50 @@ def test_what_is_trusted_and_what_is_shared(team, tmp_path):
         assert team.machine(COMPILEFARM_REMOTE=f"http://127.0.0.1:{port}", NO_PROXY="127.0.0.1") == (["cached"] * 2, [])
 
 
-@pytest.mark.parametrize("answer", ["down", "hangs", 403, 500])
+def trickle(handler, over):
+    """Answer a request at twenty bytes a second."""
+    handler.send_response(200)
+    for name, value in ("Content-Length", "100000"), ("ETag", "1"), ("Last-Modified", handler.date_time_string()):
+        handler.send_header(name, value)
+    handler.end_headers()
+    with contextlib.suppress(OSError):
+        while not over.wait(0.05):
+            handler.wfile.write(b"x")
+
+
+@pytest.mark.parametrize("stalls", ["GET", "PUT"])
+def test_ctrl_c_ends_a_process_whose_transfer_has_stalled(box, stalls):
+    stalled, over = threading.Event(), threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            (stalled.set(), over.wait()) if self.command == stalls else self.send_error(404)
+
+        do_PUT = do_GET
+
+    signing.generate(str(box.home / "ci.key"))
+    box.script("""
+        from compilefarm._storage import bucket
+        bucket.SILENCE = 600
+        cf.compile_all(lambda a: a + 1, (x,))
+    """)
+    with serving(Handler) as port:
+        process = box.start(COMPILEFARM_REMOTE="s3://team", COMPILEFARM_SIGNING_KEY="ci.key", **credentials(port))
+        assert stalled.wait(90) and (stalls == "GET" or "uploading" in process.stderr.readline())
+        process.send_signal(signal.SIGINT)
+        finished(process, -signal.SIGINT if stalls == "GET" else 0)
+        over.set()
+
+
+@pytest.mark.parametrize("answer", ["down", "hangs", "trickles", 403, 500])
 def test_a_server_in_trouble_costs_one_warning(team, monkeypatch, answer):
     asked, over = [], threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
+            if answer == "trickles":
+                return trickle(self, over)
             over.wait() if answer == "hangs" else self.send_error(answer)
 
     monkeypatch.setattr(bucket, "SILENCE", 0.3)
@@ -177,6 +215,7 @@ def test_a_server_in_trouble_costs_one_warning(team, monkeypatch, answer):
         taken, (warning,) = team.machine(COMPILEFARM_REMOTE="s3://team", **variables)
         over.set()
     assert taken == ["worker"] * 2 and "the remote s3://team" in warning
+    assert ("slower than compiling" in warning) == (answer == "trickles")
     assert answer == 403 or not any("programs" in path for path in asked)
 
 

@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sandbox import finished
 
+from compilefarm import _unmocked
+from compilefarm._sizes import format_size, parse_size
 from compilefarm._storage import eviction
 from compilefarm._storage.entry import Damaged, Entry
-from compilefarm._storage.sizes import format_size, parse_size
 from compilefarm._storage.store import Store, resolve_folder
 
 headers = st.dictionaries(st.text(), st.none() | st.integers() | st.text() | st.lists(st.text()), max_size=4)
@@ -111,7 +112,7 @@ def test_what_others_could_have_written_is_left_alone(store, monkeypatch, what, 
     elif os.geteuid() == 0:
         os.chown(path, 12345, -1)
     else:
-        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+        monkeypatch.setattr(_unmocked.os, "geteuid", lambda: 12345)
     wary = Store(store.folder)
     assert not holds(wary, 1) and "COMPILEFARM_TRUST_CACHE=1" in next(iter(wary.complaints))
     put(wary, 2)
@@ -123,7 +124,7 @@ def test_a_full_disk_is_a_complaint_and_leaves_nothing_behind(store, monkeypatch
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(os, "replace", full)
+    monkeypatch.setattr(_unmocked.os, "replace", full)
     put(store, 1), put(store, 2)
     (complaint,) = store.complaints
     assert store.folder in complaint and "No space left" in complaint
@@ -181,6 +182,7 @@ def test_a_lock_excludes_threads_and_leaves_no_file(store):
 def test_a_killed_holder_blocks_nobody_though_its_fork_lives(box):
     program = """
 import os, sys
+from compilefarm import _unmocked
 from compilefarm._storage.store import Store
 with Store(os.environ["COMPILEFARM_CACHE"]).lock("k", wait=True):
     if not os.fork():

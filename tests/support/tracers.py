@@ -21,3 +21,7 @@ def now():
 
 def start(*command):
     subprocess.Popen(command)
+
+
+def exists(path):
+    return os.path.exists(path)

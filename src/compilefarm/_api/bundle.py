@@ -22,6 +22,7 @@ from .._jax.context import Context, new_epoch
 from .._jax.signature import parameter_defaults, parameter_names
 from .._reasons import Fallback
 from .._shipping import pickler
+from .._signals import letting_signals_through
 from .._steps.trace import gives, trace_request
 from .._steps.values import Artifact, Policy, Stopwatch
 from .._storage import verdicts
@@ -33,6 +34,7 @@ from .function import Function
 _Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
+@letting_signals_through
 def save(functions: Mapping[str, Function[..., Any]], path: _Path) -> None:
     """Write the functions' executables, with portable StableHLO for other machines, to one file.
 
@@ -158,6 +160,7 @@ def _export(function: Function[..., Any], _: str, described: Any, members: dict[
     return described
 
 
+@letting_signals_through
 def load(path: _Path) -> dict[str, Function[..., Any]]:
     """Read what `save` wrote. This runs code from the file, so load only bundles that you trust.
 

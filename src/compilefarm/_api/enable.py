@@ -1,16 +1,18 @@
 """`enable`. It imports no JAX, so that a program can still set JAX's variables afterwards."""
 
 import atexit
-import time
 import warnings
 from typing import TYPE_CHECKING, Any
 
 from .. import _process
 from .._diagnosis.tally import Count, Tally
 from .._errors import log_ignored
-from .._steps.values import RETRACE_MODES, Artifact, check_choice
+from .._settings import RETRACE_MODES
+from .._signals import letting_signals_through
+from .._steps.values import Artifact, check_choice
 from .._storage.entry import Entry
 from .._storage.store import WRITES_PER_TRIM, CacheOption, Store, resolve_folder
+from .._unmocked import time
 from .import_hook import after_import
 
 if TYPE_CHECKING:
@@ -66,6 +68,7 @@ class _Hook:
 
         verdicts.settle((self.store and self.store.folder) or False, self._tell)
 
+    @letting_signals_through
     def _provide(self, program: "Program") -> Any:
         from .._jax import capabilities, compiling, jits
         from .._storage import programs
@@ -130,6 +133,8 @@ class _Hook:
             self._skipper.finish()
         if self.store:
             self.store.trim()
+            self.store.wait_for_uploads()
+            self._complain(self.store)
 
 
 hook = _Hook()

@@ -25,6 +25,7 @@ from .._jax import calling, capabilities, objects
 from .._jax.context import CallContext, Context, call_context, is_outermost, why_only_jit
 from .._jax.signature import Signature
 from .._reasons import Fallback
+from .._signals import letting_signals_through
 from .._steps.values import Policy, Request
 from .._storage import verdicts
 from . import surprises
@@ -163,6 +164,7 @@ class Function(Generic[_P, _R]):
         self._begin()
         return [job for job in list(self._jobs.values()) if job not in self._twins]
 
+    @letting_signals_through
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> calling.Choice:
         _process.refuse_if_forked(self._name)
         verdicts.settle(self._policy.cache)
@@ -245,6 +247,7 @@ class Function(Generic[_P, _R]):
                 self._batch(jobs, background=True, urgency=Urgency.GUESS, loads=False).start()
             guesses.note(store, self._jitted, request.signature)
 
+    @letting_signals_through
     def _wait_for(self, jobs: Sequence[Job], block: bool = True) -> bool:
         waiting = [job for job in jobs if job in self._batches]
         if waiting and (batch := self._batches.get(waiting[0])) and not batch.wait(waiting, block):

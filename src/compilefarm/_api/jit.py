@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 import jax
 
 from .._fingerprint import wrappers
+from .._settings import settings
 from .._steps.values import Policy
 from .._storage.store import CacheOption, resolve_folder
 from .farm import Retrace
@@ -52,6 +53,7 @@ def jit(
     """
     if fun is _NOT_GIVEN:
         return functools.partial(jit, cache=cache, retrace=retrace, salt=salt, **options)
+    settings()  # A bad variable is reported, and a relative path resolved, now.
     # The default folder is looked up at each compile, since a decorator runs before a program can set it.
     policy = Policy(None if cache is None else resolve_folder(cache) or False, retrace, salt)
     policy = policy_of(fun, policy)

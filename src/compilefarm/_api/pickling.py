@@ -20,6 +20,7 @@ from .._jax.context import SERVING
 from .._reasons import Fallback
 from .._shipping import pickler
 from .._shipping.unpickling import Adopt, UnpickleContext
+from .._signals import letting_signals_through
 from .._steps.values import Artifact, Policy, Result
 from .._storage import verdicts
 from .._storage.entry import Entry
@@ -31,6 +32,7 @@ def _fingerprint(contents: Any) -> Fingerprint:
     return fingerprint(PickleGraph(), {"the function": contents})
 
 
+@letting_signals_through
 def reduce(function: Function[..., Any]) -> tuple[Any, ...]:
     jobs = {index: job.result for index, job in function._finished_jobs().items() if job.result.artifact}
     buffers: dict[tuple[int, int], Any] = {}

@@ -12,11 +12,13 @@ from .._errors import CompileError
 from .._executors.pool import WorkerPool
 from .._fingerprint import wrappers
 from .._jax import objects
+from .._signals import letting_signals_through
 from .._steps.values import Policy, check_choice
 from . import spec, surprises
 from .function import Function, settled_context
 
 
+@letting_signals_through
 def compile_all(
     functions: Any,
     specs: Any,

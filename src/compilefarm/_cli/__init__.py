@@ -12,6 +12,7 @@ from typing import Any
 
 from .._errors import UsageError, printable
 from .._files import reopen_standard_streams
+from .._settings import settings
 
 _TARGETS = (
     "file.py[:name], package.module[:name] or a TOML manifest. The name (default: jobs) is a mapping of names to "
@@ -111,6 +112,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     ours, program = _split(list(sys.argv[1:] if arguments is None else arguments))
     options = _parser().parse_args(ours, argparse.Namespace(cache=None, cluster=None, program=program))
     try:
+        try:
+            settings()
+        except ValueError as error:
+            raise UsageError(error) from error
         status: int = importlib.import_module(f".{options.command}", __name__).run(options)
         sys.stdout.flush()
     except UsageError as error:

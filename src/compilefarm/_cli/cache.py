@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from .._errors import UsageError, printable
 from .._format import ENTRY_VERSION
+from .._sizes import format_size, parse_size
 from .._storage import eviction
 from .._storage.entry import Damaged, Entry
-from .._storage.sizes import format_size, parse_size
 from .._storage.store import CacheOption, Store, resolve_folder
 from . import sharing
 

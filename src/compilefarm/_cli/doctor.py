@@ -7,8 +7,8 @@ import platform
 from typing import Any
 
 from .._errors import UsageError, printable, summary
+from .._sizes import format_size
 from .._storage import eviction
-from .._storage.sizes import format_size
 from .._storage.store import Store
 from .cache import open_store
 

@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any, cast
 
 from .._errors import UsageError, printable
+from .._settings import settings
 
 if TYPE_CHECKING:
     import argparse
@@ -32,8 +33,10 @@ def run(options: "argparse.Namespace") -> int:
     boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))}
     environment[_RETRACE] = options.retrace
-    if options.cache and folder:
+    if (options.cache or settings().cache) and folder:  # The processes that it starts may be in other folders.
         environment["COMPILEFARM_CACHE"] = folder
+    if signing_key := settings().signing_key:
+        environment["COMPILEFARM_SIGNING_KEY"] = signing_key
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     command = [sys.executable, *flags, *["-u"] * getattr(sys.stdout, "write_through", False), *program]
     if sys.platform == "win32":  # Its exec returns to the shell at once.

@@ -10,8 +10,8 @@ from .._files import working_folder
 from .._jax import objects
 from .._jax.census import Census, Line
 from .._jax.signature import Signature, parameter_names
+from .._sizes import format_size
 from .._steps.values import Request
-from .._storage.sizes import format_size
 from .examine import Finding
 
 _MOST = 5

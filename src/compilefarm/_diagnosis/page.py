@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from importlib import resources
 
 from .._errors import summary
+from .._sizes import format_size
 from .._steps.values import Result, Span
-from .._storage.sizes import format_size
 
 
 def render(jobs: Sequence[Result], headline: str) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import sys
 import threading
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any
 
 from .._files import working_folder
 from .._fingerprint import packages
+from .._unmocked import os
 
 _STORM = 10  # Compiles of one function from one line.
 _SLOW_TRACE = 0.1  # Seconds.

@@ -1,13 +1,10 @@
 """Sends each call that plain JAX is tracing through the pipeline too, in the background, for a worker's certificate."""
 
 import atexit
-import contextlib
 import dataclasses
 import sys
 import threading
-import time
 from collections.abc import Callable
-from concurrent import futures
 from concurrent.futures import Future
 
 from .._errors import ignoring_errors
@@ -16,6 +13,7 @@ from .._executors.host import Host
 from .._executors.pool import WorkerPool
 from .._executors.scheduler import Urgency
 from .._executors.tasks import TaskBuilder
+from .._exit import wait_at_exit
 from .._fingerprint import packages
 from .._fingerprint.snapshot import Observer
 from .._guards.guard import Guard
@@ -23,8 +21,9 @@ from .._reasons import Code, Fallback, Reason
 from .._steps.certify import CompiledHere
 from .._steps.values import Keyed, Result
 from .._storage import functions
+from .._storage.entry import Entry
 from .._storage.store import Store
-from . import pipeline, progress
+from . import history, pipeline
 from .batch import Batch, Purpose
 from .job import Job
 from .orders import with_orders
@@ -32,7 +31,9 @@ from .pipeline import Plan, Progress
 
 _PURPOSE = Purpose(background=True, loads=False, urgency=Urgency.AHEAD, is_for_plain_jit=True)
 _LINGER = 60
-_PATIENCE = 30  # Seconds that exit waits for a worker, besides a multiple of what the traces took in the caller.
+# Exit waits for as many seconds as skipping the traces would save in a few runs, and for a worker to start.
+_RUNS_TO_PAY_BACK, _TO_START_A_WORKER = 3, 10
+_MOST_BYTES = 256 << 20  # That the queued jobs may keep alive. A job that does not fit is left to a later run.
 
 
 class Certification:
@@ -41,7 +42,8 @@ class Certification:
     def __init__(self, certifier: "Certifier", batch: Batch, plan: Plan) -> None:
         self._certifier, self._batch, self._plan = certifier, batch, plan
         self._answer = batch.dispatch(None, plan, Progress(Result(plan.request.label)))
-        self.missed = plan.reason
+        assert plan.order
+        self.missed, self.held = plan.reason, plan.order.task.parcel.sizes()
         self.done: Future[Reason | None] = Future()  # With why the key was not certified.
         self.seconds = 0.0  # That the caller took to trace.
 
@@ -91,10 +93,15 @@ class Certifier:
         pool, job = self._pools[plan.keyed.snapshot.fingerprint.is_jaxs_own], Job.of(plan.request)
         if obstacle := pool.why_none_here:
             raise Fallback(*obstacle)
+        if not self._builder:  # Find out whether a worker's answer could be stored, before starting one.
+            self._store.write(history.KIND, "0" * 32, Entry.of({"name": "a test of the cache"}))
+        if not self._store.takes_entries:
+            raise Fallback(Code.NO_CACHE)
         pool.keep_fork_server()
         self._differing |= {differing.subject} if differing else set()
         batch = Batch([job], pool, _PURPOSE, store=self._store, pages=self._pages)
-        builder = self._builder = TaskBuilder(observer, background=True, keep=True, earlier=self._builder)
+        # Large arrays are not copied. If one changes before it is sent, the worker's fingerprint shows that.
+        builder = self._builder = TaskBuilder(observer, background=True, keep=False, earlier=self._builder)
         wants_a_new_worker = self._needs_a_new_worker(plan.keyed)
         plan = with_orders(batch, observer, {job: plan}, builder)[job]
         builder.let_go()
@@ -102,6 +109,11 @@ class Certifier:
             assert plan.reason
             pipeline.remember(batch, plan, Progress(Result(plan.request.label, reason=plan.reason)))
             raise Fallback(*plan.reason)
+        held = plan.order.task.parcel.sizes()
+        for other in self._pending.copy():
+            held |= other.held
+        if sum(held.values()) > _MOST_BYTES:
+            raise Fallback(Code.QUEUE_FULL)
         task = dataclasses.replace(plan.order.task, avoided=self._differing)
         order = plan.order._replace(task=task, wants_a_new_worker=wants_a_new_worker)
         certification = Certification(self, batch, plan._replace(order=order))
@@ -118,14 +130,9 @@ class Certifier:
         return bool(before - self._reached - sys.stdlib_module_names - {"compilefarm"})
 
     def finish(self) -> None:
-        """Wait for the keys that are still being certified. Ctrl-C skips this, and so does an exit that it caused."""
+        """Wait for the keys that are still being certified."""
         pending = [each for each in self._pending.copy() if each.seconds] if self.is_usable else []
-        if not pending or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-            return
-        waiting, give_up = [each.done for each in pending], time.monotonic() + _PATIENCE
-        with contextlib.suppress(KeyboardInterrupt):
-            if (left := futures.wait(waiting, 1).not_done) and progress.is_watched():
-                print(
-                    f"compilefarm: finishing {len(left)} key(s) for the next run. Ctrl-C skips this.", file=sys.stderr
-                )
-            futures.wait(left, give_up + 10 * sum(each.seconds for each in pending) - time.monotonic())
+        limit = _TO_START_A_WORKER + _RUNS_TO_PAY_BACK * sum(each.seconds for each in pending)
+        wait_at_exit([each.done for each in pending], "finishing {} key(s) for the next run", limit)
+        for each in pending:
+            each.seconds = 0  # Nobody waits for it twice.

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +14,13 @@ from .._guards.guard import Evidence, Guard
 from .._reasons import Code, Fallback, Reason
 from .._shipping import pickler
 from .._shipping.unpickling import UnpickleContext
+from .._sizes import format_size
 from .._steps.accept import accept
 from .._steps.look_up import look_up
 from .._steps.values import Found, Result, Span
 from .._storage import programs
-from .._storage.sizes import format_size
 from .._storage.store import CacheWarning
+from .._unmocked import time
 from . import history
 from .pipeline import Plan, Progress
 

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import time
 from typing import Any
 
 from .._digest import digest, digest_parts
@@ -12,6 +11,7 @@ from .._shipping import pickler
 from .._shipping.unpickling import Adopt, UnpickleContext
 from .._storage.entry import Entry
 from .._storage.store import Store
+from .._unmocked import time
 from . import history
 
 MOST = 16

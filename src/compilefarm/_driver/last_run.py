@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from .._digest import digest
 from .._executors import resources
-from .._executors.threads import Threads
 from .._files import working_folder
 from .._jax import devices, executable
 from .._reasons import Fallback
 from .._storage import programs
 from .._storage.entry import Entry
 from .._storage.store import Store
+from .._threads import Threads
 from . import history
 
 # How far loading runs ahead of use. What is loaded and then not used is held for no longer than that.
@@ -26,8 +26,8 @@ _OVERHEAD = 128 << 10  # Bytes that even the smallest executable takes once it i
 _MOST_REMEMBERED, _SMALL = 20_000, 1 << 16
 # Each turn at the GIL delays the running program. So the small ones share a thread, and the program's own reads the
 # files and unpacks those. The large ones are what it would wait for, so they do not queue behind them.
-_small_loader = Threads("compilefarm-load-ahead", most=1)
-_large_loaders = Threads("compilefarm-load-ahead", most=max(resources.cores() - 1, 1))
+_small_loader = Threads("compilefarm-load-ahead", lambda: 1)
+_large_loaders = Threads("compilefarm-load-ahead", lambda: max(resources.cores() - 1, 1))
 
 
 class _Load(NamedTuple):

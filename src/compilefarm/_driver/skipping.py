@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import threading
-import time
 import types
 import weakref
 from collections import defaultdict
@@ -25,6 +24,7 @@ from .._jax.context import Context
 from .._jax.executable import CallingConvention, Executable
 from .._jax.signature import Signature
 from .._reasons import Code, Fallback, Reason
+from .._signals import letting_signals_through
 from .._steps.accept import accept
 from .._steps.certify import CompiledHere
 from .._steps.key import key
@@ -34,6 +34,7 @@ from .._steps.trace import computes_alike
 from .._steps.values import Artifact, Found, Keyed, Policy, Request, Stopwatch
 from .._storage import functions, verdicts
 from .._storage.store import Store
+from .._unmocked import time
 from . import effects, history
 from .last_run import LastRun
 
@@ -89,6 +90,7 @@ class Skipper:
         with contextlib.suppress(TypeError):
             self._known.pop(function, None)
 
+    @letting_signals_through
     def choose(
         self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Executable, list[Any]] | jits.Watcher | None:
@@ -279,6 +281,7 @@ class _Miss(jits.Watcher):
         if self._supplied and self._supplied[2] is unloaded.xla_executable and self.keyed:
             self._convention = CallingConvention.of(unloaded, self._supplied[0].options, [], out_tree, constants)
 
+    @letting_signals_through
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         here, keyed, label = self._convention, self.keyed, self._request.label
         if (cost := self._key_cost()) > max(self._seconds, _CHEAP_KEY):
@@ -314,6 +317,7 @@ class _Miss(jits.Watcher):
         certification.seconds, missed = self._seconds, certification.missed
         certification.done.add_done_callback(lambda done: report(done.result() or missed))
         withdraw = functools.partial(self._skipper.withdraw_those_before, self.traced) if self.traced else lambda: None
+        artifact = artifact._replace(program=artifact.program._replace(packed=b""))  # The cache has the bytes.
         certification.compare(CompiledHere(artifact, program.module_digest, here.compiled_half(), outline), withdraw)
 
     def _key_cost(self) -> float:

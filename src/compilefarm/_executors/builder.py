@@ -25,7 +25,7 @@ from .._fingerprint.parts import contrast, differences
 from .._fingerprint.snapshot import Observer, Snapshot
 from .._fingerprint.target import target
 from .._fingerprint.walk import fingerprint
-from .._guards import copies, memos, outside
+from .._guards import confinement, copies, memos, outside
 from .._guards.guard import Evidence, Guard
 from .._guards.recorder import Recorder
 from .._guards.writes import Journal, Write, take_memos
@@ -236,7 +236,8 @@ class Builder:
             posing = devices.posing() if self._platform else devices.watching_listings(self._doubt_devices)
             returned = memos.Returned(self._objects)
             try:
-                with posing, recorder.recording(task.startup.is_silent, before.fingerprint.modules, returned.watchers):
+                recording = recorder.recording(task.startup.is_silent, before.fingerprint, returned.watchers)
+                with posing, confinement.diverting() if task.is_traced_twice else contextlib.nullcontext(), recording:
                     epoch = self._epochs[before.context_digest]
                     traced = trace(self._jitted, signature, epoch, watch, not task.only_counts, task.startup.platform)
             except Fallback as fallback:

@@ -20,6 +20,7 @@ from .. import _libraries as libraries
 from .. import _process
 from .._errors import ignoring_errors
 from .._fingerprint import packages
+from .._guards import confinement
 from .._jax import capabilities, private
 from . import launch, worker
 from .channel import adopt, receive, send
@@ -56,6 +57,7 @@ class _ForkServer:
                 _kill(process)
             for status in list(self._executors):
                 self._bury(status)
+            confinement.end()
             os._exit(0)
 
     def _start_worker(self) -> bool:
@@ -68,7 +70,7 @@ class _ForkServer:
             if sys.platform == "linux" and private.backend_started() is False:
                 process = self._fork(ends, status)
             else:
-                process = launch.interpreter("worker", descriptors[1:], new_session=False)
+                process = launch.interpreter("worker", descriptors[1:], False, confinement.folder)
             self._executors[status] = process
             send(status, process.pid)
         for end in ends:
@@ -127,4 +129,5 @@ def main(parent: int, descriptor: int) -> NoReturn:
     _process.is_worker = True
     capabilities.losses()  # This imports the private modules that a worker will need.
     _preload(_FOR_LOWERING)
+    confinement.begin(os.environ.pop(launch.FOLDER_VARIABLE))
     _ForkServer(adopt(descriptor), parent).serve()

@@ -3,22 +3,21 @@
 import contextlib
 import dataclasses
 import math
-import os
+import multiprocessing.connection
+import selectors
 import signal
 import socket
+import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
-from multiprocessing.connection import wait
 from typing import Any
-
-import psutil
 
 from .._files import reopen_standard_streams
 from .._reasons import Code, Reason
 from .._storage import locks
-from . import launch, resources, spare, spawned
+from .._unmocked import os, time
+from . import launch, processes, resources, spare, spawned
 from .channel import receive, send
 from .messages import WAITS, Died, Offer, Outcome, Outdated, Refused, Startup, Task, TimedOut, Wants
 
@@ -48,10 +47,14 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _is_stopped(pid: int | None) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return pid is not None and psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    return False
+def _readable(ends: list[Any], timeout: float) -> list[Any]:
+    """Only Windows has a use for `multiprocessing`'s way, which reads a clock that a test may have stopped."""
+    if sys.platform == "win32":
+        return multiprocessing.connection.wait(ends, timeout)
+    with selectors.PollSelector() as selector:
+        for end in ends:
+            selector.register(end, selectors.EVENT_READ)
+        return [key.fileobj for key, _ in selector.select(timeout)]
 
 
 class _Overdue(Exception):
@@ -83,9 +86,10 @@ class Host:
         _open.add(ours)
         with theirs, contextlib.ExitStack() as undo:
             undo.enter_context(ours)
-            process = launch.interpreter("fork_server", [theirs.fileno()], True, self._is_silent)
+            folder = launch.private_folder()
+            process = launch.interpreter("fork_server", [theirs.fileno()], True, folder, self._is_silent)
             undo.pop_all()
-        return spare.Server(process, ours, spare.circumstances(self._is_silent))
+        return spare.Server(process, ours, spare.circumstances(self._is_silent), folder)
 
     def stop(self, may_keep: bool = False) -> None:
         """End the fork server and every worker. One that has no worker `may_keep` going, as the spare."""
@@ -153,7 +157,7 @@ class _Worker:
         self._host, self._ticks_stopped = host, 0
         self._channel.settimeout(_LONGEST_TRANSFER)
         self._stages.setblocking(False)
-        self._process: psutil.Process | None = None
+        self._worker_pid: int | None = None
         self._holds: tuple[str, str] = ("", "")
         self.memory, self.stage, self.is_ready = 0, "start", False
         self._deadline, self._timeout = math.inf, math.inf
@@ -169,7 +173,7 @@ class _Worker:
                 on_stage(self.stage)
             if time.monotonic() > self._deadline:
                 raise _Overdue
-            self._ticks_stopped = (self._ticks_stopped + 1) * _is_stopped(self._pid)
+            self._ticks_stopped = (self._ticks_stopped + 1) * bool(self._pid and processes.is_stopped(self._pid))
             if self._ticks_stopped * _TICK > locks.SILENCE:
                 if self._in_transit:
                     self._host.stop()
@@ -179,7 +183,7 @@ class _Worker:
 
         try:
             if isinstance(message, Task) and not self.is_ready:
-                self._process = psutil.Process(self._next(self._status, tick))
+                self._worker_pid = self._next(self._status, tick)
                 while self._in_transit:
                     self._in_transit.pop().close()
                 send(self._channel, (message.startup, message.caller.environment))
@@ -190,7 +194,7 @@ class _Worker:
             outcome: Outcome | Outdated | Wants = self._next(self._channel, tick)
         except _Overdue:
             return TimedOut(self.stage)
-        except (EOFError, OSError, psutil.Error):
+        except (EOFError, OSError):
             self._look()
             return Died(self._cause_of_death(), self.stage, self.memory)
         self._look()
@@ -199,7 +203,7 @@ class _Worker:
     @property
     def _pid(self) -> int | None:
         """That of the process which owes an answer."""
-        return self._process.pid if self._process else self._host.pid
+        return self._worker_pid or self._host.pid
 
     def _without_what_it_holds(self, task: Task) -> Task:
         held, self._holds = self._holds, (task.caller.token, task.parcel.token)
@@ -209,7 +213,7 @@ class _Worker:
 
     def _next(self, source: socket.socket, tick: Callable[[], None]) -> Any:
         # A worker that left a child behind gives no EOF when it dies, so listen for the fork server's word too.
-        while not (ready := wait(list({source, self._status}), _TICK)):
+        while not (ready := _readable(list({source, self._status}), _TICK)):
             tick()
         if source not in ready:
             raise EOFError
@@ -225,19 +229,16 @@ class _Worker:
             self._deadline = time.monotonic() + self._timeout
         if WAITS in words:  # The holder may be suspended, which is no fault of the function's.
             self._deadline += locks.SILENCE + 1
-        with contextlib.suppress(psutil.Error):
-            self.memory = (self._process and self._process.memory_info().rss) or self.memory
+        self.memory = (self._worker_pid and processes.memory(self._worker_pid)) or self.memory
 
     def own_memory(self) -> int:
-        with contextlib.suppress(psutil.Error):
-            return self._process.memory_full_info().uss if self._process else 0
-        return self.memory
+        return processes.memory(self._worker_pid, only_its_own=True) if self._worker_pid else 0
 
     def _cause_of_death(self) -> str:
         if self._ticks_stopped:
             return "was suspended"
         try:
-            if self._process is None or not wait([self._status], 2):
+            if self._worker_pid is None or not _readable([self._status], 2):
                 return "was lost"
             code = receive(self._status)
         except (EOFError, OSError):

@@ -2,14 +2,16 @@
 
 import dataclasses
 import itertools
-import os
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._fingerprint.parts import differences
 from .._guards.guard import Evidence
 from .._reasons import Reason
 from .._steps.values import Artifact, Certificate
 from .._storage.entry import Entry
+from .._unmocked import os
 
 _serial = itertools.count()
 WAITS = "waits"  # A worker says this among its stages when another process holds its program's lock.
@@ -59,6 +61,11 @@ class Parcel:
     absent: frozenset[str]
     token: str = dataclasses.field(default_factory=_token)
 
+    def sizes(self) -> dict[int, int]:
+        """Of the memory that it keeps alive, by address."""
+        pieces = [np.frombuffer(piece, np.uint8) for piece in (self.data, *(each.raw() for each in self.buffers))]
+        return {piece.ctypes.data: piece.size for piece in pieces}
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
@@ -74,6 +81,7 @@ class Task:
     kind: str  # A digest of all that it asks of a machine.
     asks_for_programs: bool = False  # The caller has a remote, which may hold one that the cache lacks.
     only_counts: bool = False  # Take a census of the trace, and go no further.
+    is_traced_twice: bool = False  # The caller traces it too, so its writes to files are diverted.
     avoided: frozenset[str] = frozenset()  # Installed state that no earlier job of its worker's may have read.
 
 

@@ -3,10 +3,8 @@
 import atexit
 import contextlib
 import enum
-import os
 import sys
 import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +12,9 @@ from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .. import _process
+from .._errors import summary
 from .._reasons import Code, Reason
+from .._unmocked import os, time
 from . import resources
 from .machines import Machine, Nowhere, WorkerSlot
 from .scheduler import Needs, Scheduler, Vacancy
@@ -205,21 +205,34 @@ class WorkerPool:
 
     def _serve(self, machine: Machine) -> None:
         slot = machine.slot()
-        while taken := self._take(machine, slot):
-            future, work = taken
-            try:
-                value = work.attempt(slot)
-            except Exception as error:
-                value = error
+        try:
+            while taken := self._take(machine, slot):
+                future, work = taken
+                try:
+                    value = work.attempt(slot)
+                except Exception as error:
+                    value = error
+                with self._changed:
+                    if was_dropped := future not in self._work:
+                        slot.vacate()
+                        slot = machine.slot()
+                    self._put_back(future, work, None if was_dropped else value)
+                    del self._running[future]
+                if not isinstance(value, Next):
+                    _settle(future, value)
+                del taken, future, work, value  # An idle thread must not keep a job's arrays alive.
+        except BaseException as error:
             with self._changed:
-                del self._running[future]
-                if was_dropped := future not in self._work:
-                    slot.vacate()
-                    slot = machine.slot()
-                self._put_back(future, work, None if was_dropped else value)
-            if not isinstance(value, Next):
-                _settle(future, value)
-            del taken, future, work, value  # An idle thread must not keep a job's arrays alive.
+                self._give_up(machine, slot)
+                own = [future for future, other in self._running.items() if other is slot]
+                for future in own:
+                    del self._running[future]
+                    self._scheduler.finish(future)
+                stranded = own if self._threads else list(self._work)
+            for future in stranded:
+                failure = RuntimeError(f"a thread of compilefarm's died ({summary(error)}). Request the job again.")
+                failure.__cause__ = error
+                _settle(future, failure)
 
     def _put_back(self, future: "Future[Any]", work: Work, value: Any) -> None:
         if value is Next.LATER:
@@ -251,16 +264,19 @@ class WorkerPool:
                     break
                 poll = _POLL * (1 + len(self._threads) // 32)
                 self._changed.wait(poll if is_expecting else idle_since + self._linger - now)
-            slot.vacate()
-            self._threads.discard(threading.current_thread())
-            self._slots_in_use[machine] -= 1
-            if not self._slots_in_use[machine]:
-                del self._slots_in_use[machine]
-                self._scheduler.forget(machine)
-                self._stop_if_unused()
-            if len(self._scheduler):
-                self._changed.notify_all()
+            self._give_up(machine, slot)
         return None
+
+    def _give_up(self, machine: Machine, slot: WorkerSlot) -> None:
+        slot.vacate()
+        self._threads.discard(threading.current_thread())
+        self._slots_in_use[machine] -= 1
+        if not self._slots_in_use[machine]:
+            del self._slots_in_use[machine]
+            self._scheduler.forget(machine)
+            self._stop_if_unused()
+        if len(self._scheduler):
+            self._changed.notify_all()
 
 
 def _settle(future: "Future[Any]", value: Any) -> None:

@@ -3,28 +3,38 @@
 import contextlib
 import functools
 import math
-import os
-from pathlib import Path
+from pathlib import PurePosixPath
+
+from .._settings import settings
+from .._unmocked import open, os
+from . import processes
 
 WORKER_MEMORY = 400 << 20  # What a job is assumed to need until it has been seen to need more.
 
 
 @functools.cache
-def _groups(controller: str, proc: str, mount: str) -> list[Path]:
+def _groups(controller: str, proc: str, mount: str) -> list[str]:
     """This process's cgroup folder and those above it, for version 1 or 2. Each may set a limit."""
     folders = []
     with contextlib.suppress(OSError):
-        for line in Path(proc).read_text().splitlines():
+        for line in _text(proc).splitlines():
             _, controllers, group = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                path = Path(group.lstrip("/"))
-                folders += [Path(mount, controller if controllers else "", part) for part in (path, *path.parents)]
-    return [folder for folder in folders if folder.is_dir()]
+                path = PurePosixPath(group.lstrip("/"))
+                folders += [
+                    os.path.join(mount, controller if controllers else "", part) for part in (path, *path.parents)
+                ]
+    return [folder for folder in folders if os.path.isdir(folder)]
 
 
-def _words(folder: Path, *names: str) -> list[str]:
+def _text(path: str) -> str:
+    with open(path) as file:
+        return file.read()
+
+
+def _words(folder: str, *names: str) -> list[str]:
     try:
-        return [word for name in names for word in (folder / name).read_text().split()]
+        return [word for name in names for word in _text(os.path.join(folder, name)).split()]
     except OSError:
         return []
 
@@ -39,16 +49,13 @@ def cores(proc: str = "/proc/self/cgroup", mount: str = "/sys/fs/cgroup") -> int
 
 
 def free_memory(proc: str = "/proc/self/cgroup", mount: str = "/sys/fs/cgroup") -> int:
-    import psutil
-
-    memory = psutil.virtual_memory()
-    free = memory.available
+    free, total = processes.system_memory()
     for folder in _groups("memory", proc, mount):
         # Past `memory.high` nothing is killed, but everything is throttled.
         limits = [word for name in ("max", "high", "limit_in_bytes") for word in _words(folder, f"memory.{name}")]
-        limit = min([int(word) for word in limits if word.isdigit()], default=memory.total)
+        limit = min([int(word) for word in limits if word.isdigit()], default=total)
         use = _words(folder, "memory.current") or _words(folder, "memory.usage_in_bytes")
-        if use and limit < memory.total:
+        if use and limit < total:
             words = _words(folder, "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=True))
             reclaimable = int(stat.get("total_inactive_file") or stat.get("inactive_file") or 0)
@@ -59,10 +66,7 @@ def free_memory(proc: str = "/proc/self/cgroup", mount: str = "/sys/fs/cgroup") 
 def requested_workers(workers: int | None) -> int | None:
     """The `workers` option or its variable, checked. None leaves the number to `affordable_workers`."""
     if workers is None:
-        text = os.environ.get("COMPILEFARM_WORKERS", "").strip()
-        if text and not (text.isascii() and text.isdigit()):
-            raise ValueError(f"COMPILEFARM_WORKERS: {text!r} is not a number of workers. Give 0 or more, or unset it.")
-        return int(text) if text else None
+        return settings().workers
     if isinstance(workers, bool) or not hasattr(workers, "__index__"):
         raise TypeError(f"workers: {workers!r} is not a whole number. Give 0 or more, or None for the default.")
     if workers < 0:

@@ -1,12 +1,12 @@
 """Where an interactive process keeps its fork server between requests, so that the next edit waits for no import."""
 
-import os
+import shutil
 import socket
-import subprocess
 import sys
 from typing import Any, NamedTuple
 
 from .._files import import_path
+from .._unmocked import os, subprocess
 
 
 class Server(NamedTuple):
@@ -15,6 +15,7 @@ class Server(NamedTuple):
     process: "subprocess.Popen[bytes]"
     control: socket.socket
     circumstances: Any  # Those that it started in.
+    folder: str  # Where its writes are diverted.
 
     def end(self) -> None:
         self.control.close()
@@ -24,6 +25,8 @@ class Server(NamedTuple):
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
+        if os.access(self.folder, os.F_OK):  # It was killed.
+            shutil.rmtree(self.folder, ignore_errors=True)
 
 
 _kept: list[tuple[Server, dict[str, Any]]] = []

@@ -4,17 +4,16 @@ The connections are the standard library's. Those of `multiprocess` are the same
 """
 
 import contextlib
-import os
 import pickle
+import shutil
 import socket
-import subprocess
 import sys
 import threading
-import time
 from multiprocessing import connection
 from typing import Any, NoReturn
 
 from .. import _process
+from .._unmocked import os, subprocess, time
 from . import launch
 from .channel import send
 
@@ -57,9 +56,10 @@ class _Stream:
 def start(is_silent: bool) -> list[Any]:
     """The parent's ends for a new worker, as a fork server would give them: its status, its tasks and its stages."""
     address, secret = connection.arbitrary_address(connection.default_family), os.urandom(32)  # type: ignore[attr-defined]
-    process = launch.interpreter("spawned", [], True, is_silent, stdin=subprocess.PIPE)
+    folder = launch.private_folder()
+    process = launch.interpreter("spawned", [], True, folder, is_silent, stdin=subprocess.PIPE)
     status, theirs = socket.socketpair()
-    threading.Thread(target=_watch, args=[process, theirs], name="compilefarm-worker", daemon=True).start()
+    threading.Thread(target=_watch, args=[process, theirs, folder], name="compilefarm-worker", daemon=True).start()
     with contextlib.ExitStack() as undo:
         undo.enter_context(status)
         assert process.stdin
@@ -80,7 +80,7 @@ def _connect(address: str, secret: bytes, process: "subprocess.Popen[bytes]") ->
     raise OSError("it did not listen")
 
 
-def _watch(process: "subprocess.Popen[bytes]", status: socket.socket) -> None:
+def _watch(process: "subprocess.Popen[bytes]", status: socket.socket, folder: str) -> None:
     """Report the worker's pid and then its exit status, and kill it if the other end is closed."""
     with status, contextlib.suppress(OSError):
         try:
@@ -90,6 +90,7 @@ def _watch(process: "subprocess.Popen[bytes]", status: socket.socket) -> None:
         finally:
             process.kill()
             process.wait()
+            shutil.rmtree(folder, ignore_errors=True)
         send(status, process.returncode)
 
 
@@ -108,7 +109,9 @@ def main(parent: int) -> NoReturn:
         os._exit(0)
 
     threading.Thread(target=leave_with_the_parent, daemon=True).start()
+    from .._guards import confinement
     from . import worker
 
+    confinement.begin(os.environ.pop(launch.FOLDER_VARIABLE))
     ends: list[Any] = [_Stream(channel), _Stream(stages)]
     worker.serve(None, *ends)

@@ -1,6 +1,5 @@
 """How a job's worker is started: with the caller's devices, with some of them, or with CPU devices that stand in."""
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,15 +9,17 @@ from .._fingerprint.target import target
 from .._jax import context, devices
 from .._jax.target import THREADS
 from .._reasons import Code, Reason
-from .._steps.values import check_choice
+from .._settings import settings
+from .._unmocked import os
 from .messages import Startup
 
-_BACKEND_VARIABLES = ("XLA_", "CUDA_", "HIP_", "ROCR_", "NPROC", "PJRT_", "COMPILEFARM_CPU")
+_BACKEND_VARIABLES = ("XLA_", "CUDA_", "HIP_", "ROCR_", "NPROC", "PJRT_")
 
 
 def with_devices(used: Iterable[Any], everything: Sequence[Any], background: bool) -> Startup:
     """How to start a worker for a job that uses these of the default backend's devices."""
     variables = {name: value for name, value in os.environ.items() if name.startswith(_BACKEND_VARIABLES)}
+    variables |= {"COMPILEFARM_CPU": settings().cpu or "", "COMPILEFARM_TRUST": ",".join(settings().trust)}
     variables |= {"PJRT_NPROC": target()[THREADS]} if THREADS in target() else {}
     options = context.startup_options()
     chosen = [device for device in everything if device in used]
@@ -43,9 +44,7 @@ def without_devices(background: bool) -> Startup:
 
 def why_compile_here(has_cluster: bool) -> Reason | None:
     """Why no worker is to open the device, if that is known without trying."""
-    mode = os.environ.get("COMPILEFARM_COMPILE", "").strip() or "auto"
-    check_choice("COMPILEFARM_COMPILE", mode, ("auto", "here"))
-    if mode == "here":
+    if settings().compile == "here":
         return Reason(Code.COMPILE_HERE)
     if jax.process_count() > 1:
         return Reason(Code.MULTI_HOST)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import pickle
 import sys
 from collections.abc import Sequence
@@ -22,6 +21,7 @@ from .._process import raw_environment
 from .._reasons import Code, Fallback
 from .._shipping import pickler
 from .._steps.values import Keyed, Request
+from .._unmocked import os
 from . import startups
 from .messages import CallerState, Parcel, Startup, Task
 
@@ -103,7 +103,9 @@ class TaskBuilder:
         used, kind = self._demands(keyed.snapshot.fingerprint.modules, gpus, startup)
         timeout, fingerprint = request.policy.timeout and float(request.policy.timeout), keyed.snapshot.digest
         task = Task(request.label, startup, self._caller, cache, parcel, index, fingerprint, timeout, used, kind)
-        return dataclasses.replace(task, only_counts=True) if only_counts else task, gpus
+        return dataclasses.replace(
+            task, only_counts=only_counts, is_traced_twice=request.policy.retrace == "verify"
+        ), gpus
 
     def let_go(self) -> None:
         """Drop the user's objects. It can still be another's `earlier`."""
@@ -134,4 +136,4 @@ class TaskBuilder:
 def lowering_only(task: Task, is_silent: bool = False) -> Task:
     """The same job, for a worker that opens no device and answers with a certificate."""
     startup = startups.without_devices(task.startup.background)._replace(is_silent=is_silent)
-    return dataclasses.replace(task, startup=startup)
+    return dataclasses.replace(task, startup=startup, is_traced_twice=not is_silent)

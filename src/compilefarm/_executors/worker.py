@@ -17,9 +17,11 @@ import psutil
 
 from .. import _process
 from .._errors import summary
+from .._guards import confinement
 from .._jax import context
 from .._reasons import Code, Reason
 from .._storage.entry import Entry
+from . import launch
 from .builder import Builder, set_environment
 from .channel import adopt, receive, send
 from .messages import Offer, Refused, Startup, Wants
@@ -85,6 +87,7 @@ def _start_backend(startup: Startup, environment: dict[str, str]) -> None:
         with tempfile.TemporaryFile() as unread:
             for stream in 1, 2:
                 os.dup2(unread.fileno(), stream)
+        confinement.restrict_this_thread()
     set_environment(environment | startup.variables)
     context.prepare_worker(startup.options)
     jax.devices()
@@ -92,4 +95,5 @@ def _start_backend(startup: Startup, environment: dict[str, str]) -> None:
 
 def main(server: int, *descriptors: int) -> NoReturn:
     _process.is_worker = True
+    confinement.begin(os.environ.pop(launch.FOLDER_VARIABLE))
     serve(server, *map(adopt, descriptors))

@@ -1,12 +1,12 @@
 """What installers have left in a folder: which files belong to which distribution, and what each requires."""
 
 import functools
-import os
 import re
 
 from .._digest import digest
 from .._files import import_path
 from .._reasons import Code, Fallback
+from .._unmocked import open, os
 
 _SUFFIXES = (".dist-info", ".egg-info")
 

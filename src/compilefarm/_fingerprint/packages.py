@@ -3,7 +3,6 @@
 import functools
 import importlib
 import operator
-import os
 import sys
 from collections.abc import Iterable
 from importlib.machinery import ModuleSpec, PathFinder
@@ -15,14 +14,14 @@ from .._errors import log_ignored
 from .._files import OUR_FOLDER, import_path, working_folder
 from .._format import PRESENT_NAMES, STORED_NAMES
 from .._format import Name as Name
-from .._process import raw_environment
 from .._reasons import Fallback
+from .._settings import settings
+from .._unmocked import os
 from . import distributions
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _PYTHON = "python"  # The identity of the standard library. Python's version is part of the target.
-_TRUST = os.environ.encodekey("COMPILEFARM_TRUST")
 _MAIN = ("__main__", "__mp_main__")
 
 # Installed things stay installed, and stay alive anyway, so a yes is remembered.
@@ -189,18 +188,9 @@ def _is_loose(name: str, place: str) -> bool:
     return name != "compilefarm" and (is_in_site or is_trusted(name))
 
 
-def trusted() -> tuple[str, ...]:
-    """The packages and modules whose tracing the user vouches for."""
-    return _listed(raw_environment().get(_TRUST, b""))
-
-
-@functools.cache
-def _listed(names: Any) -> tuple[str, ...]:
-    return tuple(sorted({*os.fsdecode(names).replace(",", " ").split()}))
-
-
 def is_trusted(module: str) -> bool:
-    return module.partition(".")[0] in trusted()
+    """Whether the user vouches for its tracing."""
+    return module.partition(".")[0] in settings().trust
 
 
 def _is_standard(path: str) -> bool:

@@ -9,6 +9,7 @@ from .._digest import digest, digest_parts
 from .._jax import context as jax_context
 from .._jax.context import Context
 from .._jax.signature import Signature
+from .._settings import settings
 from . import fields, packages
 from .narrowing import CannotNarrow, KeyGraph
 from .walk import Fingerprint, fingerprint
@@ -64,7 +65,7 @@ class Observer:
         state = libraries.current(reached, is_own)
         parts = self._context_parts | {item.label: self._spell(value) for item, value in state.items()}
         parts |= {f"${name}": digest(value) for name, value in libraries.variables(reached).items()}
-        parts["COMPILEFARM_TRUST"] = ",".join(packages.trusted()) or "nothing"
+        parts["COMPILEFARM_TRUST"] = ",".join(settings().trust) or "nothing"
         return state, parts, digest_parts(parts)
 
     @functools.cached_property

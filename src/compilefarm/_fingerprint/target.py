@@ -1,7 +1,6 @@
 """The target with the builds behind it, and the program key."""
 
 import functools
-import os
 import sys
 from typing import Any
 
@@ -11,6 +10,7 @@ from .._digest import digest, digest_parts
 from .._format import PROGRAM_KEY_VERSION
 from .._jax import target as jax_target
 from .._reasons import Fallback
+from .._unmocked import os
 from . import packages
 
 

@@ -41,6 +41,8 @@ def native_name(function: Any) -> str | None:
 
 def _native_name(function: Any) -> str | None:
     kind = type(function)
+    if kind is types.FunctionType:
+        return None
     if kind is types.BuiltinFunctionType:
         owner = function.__self__
         if function.__module__ or owner is None:
@@ -54,8 +56,6 @@ def _native_name(function: Any) -> str | None:
         return _method_name(function.__objclass__, function.__name__)
     if kind is types.MethodType or kind is functools.partial:
         return _native_name(function.__func__ if kind is types.MethodType else function.func)
-    if kind is types.FunctionType:
-        return None
     if issubclass(kind, type):
         return recipes.type_name(next(base for base in function.__mro__ if not recipes.is_python_class(base)))
     if recipes.overrides(kind, "__call__"):

@@ -1,13 +1,13 @@
 """Checks guards against this process."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Container, Iterable
 
 from .._fingerprint import packages
 from .._fingerprint.walk import Fingerprint
 from .._process import raw_environment
+from .._unmocked import os
 from . import memos, outside, state
 from .guard import INSTALLED, UNREADABLE, Evidence, Guard
 

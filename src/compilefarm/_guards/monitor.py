@@ -4,13 +4,22 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, FunctionType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodDescriptorType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 from .._files import OUR_FOLDER
 
 # Before Python 3.12, the only native callables whose calls show are built-in functions and methods.
 SEES_EVERY_CALL = sys.version_info >= (3, 12)
+_LASTING = frozenset([BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, type])
 
 
 class _Thread(threading.local):
@@ -22,14 +31,19 @@ class Monitor:
     """`on_start` is told of each code object the first time that it starts, and says whether to watch its calls.
 
     `on_call` is told of each of those calls, with its frame, unless it is to a Python function that is not `notable`.
+    It says whether that callable is always harmless.
     """
 
     def __init__(
-        self, on_start: Callable[[CodeType, dict[str, Any]], bool], on_call: Callable[[FrameType, Any], None]
+        self,
+        on_start: Callable[[CodeType, dict[str, Any]], bool],
+        on_call: Callable[[FrameType, Any], bool],
+        notable: dict[CodeType, FunctionType],
     ) -> None:
         self._on_start, self._on_call, self._is_watching = on_start, on_call, False
         self.thread = _Thread()
-        self.notable: dict[CodeType, FunctionType] = {}
+        self.notable, self._notable_functions = notable, set(notable.values())
+        self._harmless: set[Any] = set()
         self._on_return: dict[CodeType, Callable[[Any], None]] = {}
         if sys.version_info >= (3, 12):
             # It stays on, because each switch makes Python throw away all that it has specialised.
@@ -41,7 +55,9 @@ class Monitor:
             sys.monitoring.register_callback(self._tool, events.PY_RETURN, self._returned)
             sys.monitoring.set_events(self._tool, events.PY_START)
         else:
-            self._seen: dict[int, tuple[CodeType, bool]] = {}
+            self._watches: dict[int, bool] = {}  # Whether each code object's calls are watched, by its id.
+            self._seen: list[CodeType] = []  # This keeps those ids from being used again.
+            self._notable_ids = set(map(id, notable))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -61,6 +77,11 @@ class Monitor:
         finally:
             self._is_watching = False
             self._switch(False)
+
+    def _judge(self, frame: FrameType, function: Any) -> None:
+        is_bound = type(function) is BuiltinFunctionType and not isinstance(function.__self__, ModuleType)
+        if self._on_call(frame, function) and type(function) in _LASTING and not is_bound:
+            self._harmless.add(function)
 
     def _returned(self, code: CodeType, offset: int, value: Any) -> None:
         if self._is_watching and not self.thread.pauses and code in self._on_return:
@@ -85,29 +106,46 @@ class Monitor:
             return sys.monitoring.DISABLE
 
         def _called(self, code: CodeType, offset: int, function: Any, first: Any) -> None:
-            is_plain = type(function) is FunctionType and function.__code__ not in self.notable
-            if not is_plain and self._is_watching and not self.thread.pauses:
-                self._on_call(sys._getframe(1), function)
-                if function is map or function is iter:  # They call their first argument, with no event.
-                    self._on_call(sys._getframe(1), first if callable(first) else function)
+            if function is map or function is iter:  # They call their first argument, with no event.
+                function = first if callable(first) else len
+            kind = type(function)
+            if kind is FunctionType:
+                if function not in self._notable_functions:
+                    return
+            elif kind in _LASTING and function in self._harmless:
+                return
+            if self._is_watching and not self.thread.pauses:
+                self._judge(sys._getframe(1), function)
 
     else:
+        # The trace function hears of each start. The profile function hears of much more, so it is set only while the
+        # code that is running has its calls watched.
 
         def _switch(self, is_on: bool) -> None:
-            for setting in sys.setprofile, threading.setprofile:
-                setting(self._profile if is_on else None)
+            sys.setprofile(None)
+            for setting in sys.settrace, threading.settrace:
+                setting(self._entered if is_on else None)
+
+        def _entered(self, frame: FrameType, event: str, argument: Any) -> Any:
+            code = frame.f_code
+            if (is_watched := self._watches.get(id(code))) is None:
+                if self.thread.pauses:
+                    return None
+                self._seen.append(code)
+                is_watched = self._watches[id(code)] = self._on_start(code, frame.f_globals)
+            if id(code) in self._notable_ids and frame.f_back and self._watches.get(id(frame.f_back.f_code)):
+                self._profile(frame.f_back, "c_call", self.notable[code])
+            if not is_watched and sys.getprofile() is None:
+                return None
+            sys.setprofile(self._profile if is_watched else None)
+            frame.f_trace_lines = False
+            return self._left
+
+        def _left(self, frame: FrameType, event: str, argument: Any) -> None:
+            if event == "return":
+                self._returned(frame.f_code, 0, argument)
+                sys.setprofile(self._profile if frame.f_back and self._watches.get(id(frame.f_back.f_code)) else None)
 
         def _profile(self, frame: FrameType, event: str, argument: Any) -> None:
-            if event == "c_return" or self.thread.pauses:
-                return
-            seen = self._seen.get(id(frame.f_code))
-            if event == "call":
-                if seen is None:
-                    self._seen[id(frame.f_code)] = frame.f_code, self._on_start(frame.f_code, frame.f_globals)
-                if (function := self.notable.get(frame.f_code)) and (caller := frame.f_back):
-                    self._profile(caller, "c_call", function)
-            elif event == "c_call":
-                if seen and seen[1]:
-                    self._on_call(frame, argument)
-            elif self._on_return and event == "return":
-                self._returned(frame.f_code, 0, argument)
+            if event == "c_call" and argument not in self._harmless and self._watches.get(id(frame.f_code)):
+                self._judge(frame, argument) if self._is_watching and not self.thread.pauses else None

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import platform
 import random
 import stat
@@ -15,6 +14,7 @@ import numpy as np
 from .._digest import Hasher, digest
 from .._files import import_path
 from .._fingerprint import packages
+from .._unmocked import open, os
 from .guard import UNREADABLE
 
 _STOCK_LOADERS = (

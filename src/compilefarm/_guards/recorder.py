@@ -1,6 +1,7 @@
 """Records, in a worker, the guards of what tracing reads, and stops a trace before it does what no guard can cover."""
 
 import contextlib
+import functools
 import importlib
 import linecache
 import logging
@@ -17,9 +18,10 @@ import numpy as np
 from .. import _libraries as libraries
 from .._files import working_folder
 from .._fingerprint import makers, packages
+from .._fingerprint.walk import Fingerprint
 from .._jax import context
 from .._reasons import Code, Fallback, Reason
-from . import calls, monitor, order
+from . import calls, confinement, monitor, order
 from .calls import frames
 from .guard import UNREADABLE, Guard
 from .outside import QUERIES, observe
@@ -48,6 +50,7 @@ _UNSEEN = {
     "sqlite3.connect": "opens a database",
 }
 _EFFECTS = ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.link", "os.truncate", "os.kill")
+_WRITES_TO_A_FILE = {f"_io.{kind}.write" for kind in ("TextIOWrapper", "BufferedWriter", "BufferedRandom", "FileIO")}
 _ACCESS = os.O_RDONLY | os.O_WRONLY | os.O_RDWR
 _WATCHED = frozenset(("open", "os.listdir", *_UNSEEN, *_EFFECTS))
 
@@ -123,8 +126,7 @@ class Recorder:
         self.is_spoilt = False  # An installed cache may hide something that no guard can stand for.
         self._asked_by_installed_code: set[str] = set()
         self._packages: set[str] = set()  # Those that are known to have no native code that is not pure.
-        self._monitor = monitor.Monitor(self._note_start, self._note_call)
-        self._monitor.notable = calls.revealing_functions()
+        self._monitor = monitor.Monitor(self._note_start, self._note_call, calls.revealing_functions())
         self._thread, self._lock = self._monitor.thread, threading.RLock()
         self._recording = self._is_silent = False
         self._folder = ""
@@ -159,12 +161,9 @@ class Recorder:
 
     @contextlib.contextmanager
     def recording(
-        self, is_silent: bool, modules: frozenset[str], on_return: dict[CodeType, Callable[[Any], None]]
+        self, is_silent: bool, job: Fingerprint, on_return: dict[CodeType, Callable[[Any], None]]
     ) -> Iterator[None]:
-        """Raises `Fallback` if the trace is refused. A silent one is, before it prints, logs or writes a file.
-
-        `modules` are the installed ones that the user's code names.
-        """
+        """Raises `Fallback` if the trace is refused. A silent one is, before it prints, logs or writes a file."""
         with contextlib.ExitStack() as undo:
 
             def put(owner: Any, attribute: str, value: Any) -> None:
@@ -208,7 +207,12 @@ class Recorder:
             self._folder, self._is_silent, self._recording = working_folder(), is_silent, True
             undo.callback(setattr, self, "_recording", False)
             try:
-                self._note_packages(modules)
+                self._note_packages(job.modules)
+                for value in () if monitor.SEES_EVERY_CALL else job.objects:
+                    if type(value) is functools.partial and not libraries.is_pure(
+                        name := calls.native_name(value) or "builtins"
+                    ):
+                        self._stop(Reason(Code.UNREPEATABLE, f"tracing may call {name}", "a partial"))
                 with self._monitor.watching(on_return):
                     yield
             except BaseException:  # JAX, or the user's code, may have turned `Stopped` into another error.
@@ -292,24 +296,31 @@ class Recorder:
         self._note_packages([home] if home else [])
         return True
 
-    def _note_call(self, frame: FrameType, function: Any) -> None:
-        name = calls.native_name(function)
-        started = vars(function).get("__init__") if type(function) is type else function
+    def _note_call(self, frame: FrameType, function: Any) -> bool:
+        """Says whether any call of this is harmless."""
+        name, started = (
+            calls.native_name(function),
+            vars(function).get("__init__") if type(function) is type else function,
+        )
         if type(started) is FunctionType and started.__code__ in self._monitor.notable:
             name = f"{started.__module__}.{started.__qualname__.removesuffix('.__init__')}"
-        elif name == "_random.Random.seed" and frame.f_locals.get("a") is None:
-            name = "random.Random with no seed"
-        elif name is None or libraries.is_pure(name) or packages.is_trusted(name):
-            return
-        if name == "os.getcwd":
+            self._untracked(f"calls {name}", frame, True)
+        elif name == "_random.Random.seed":
+            if frame.f_locals.get("a") is None:
+                self._untracked("makes a random.Random with no seed", frame, True)
+        elif name in _WRITES_TO_A_FILE:
+            self._speak()
+        elif name is None or libraries.is_pure(name):
+            return True
+        elif name == "os.getcwd":
             self._read("cwd", "")
         elif name in QUERIES:
             self._read("query", name)
-        elif name == "os.getpid":  # The trace runs on, so that one that kills its process kills only a worker.
-            with contextlib.suppress(Stopped):
-                self._untracked("calls os.getpid", frame, True)
-        else:
-            self._untracked(f"calls {name.removeprefix('builtins.')}", frame, True)
+        elif not packages.is_trusted(name):
+            # After `getpid` the trace runs on, so that one that kills its process kills only a worker.
+            with contextlib.suppress(Stopped) if name == "os.getpid" else contextlib.nullcontext():
+                self._untracked(f"calls {name.removeprefix('builtins.')}", frame, True)
+        return False
 
     def _entropy(self, bits: int) -> int:
         frame, objection = sys._getframe(1), self.objection
@@ -378,8 +389,17 @@ class Recorder:
             with self._unwatched():
                 is_installed = packages.is_installed(name)
             is_new = name not in sys.modules
-            with self._monitor.paused() if is_installed else contextlib.nullcontext(), _keeping_filters():
-                module = find_and_load(name, *args, **kwargs)
+
+            def load_unwatched() -> Any:
+                with self._monitor.paused():
+                    return find_and_load(name, *args, **kwargs)
+
+            with _keeping_filters():
+                module = (
+                    confinement.importing(name, load_unwatched)
+                    if is_installed
+                    else find_and_load(name, *args, **kwargs)
+                )
             if not self._thread.pauses:
                 self._note_packages([name] if is_installed else [])
                 if is_new and not libraries.is_reviewed(name) and not packages.is_trusted(name):
@@ -464,7 +484,7 @@ def _reader(start: FrameType) -> str | None:
     reader, is_for_source = None, False
     for frame in frames(start):
         module = str(frame.f_globals.get("__name__"))
-        if module in (__name__, monitor.__name__):
+        if module in (__name__, monitor.__name__, confinement.__name__):
             continue
         if frame.f_code.co_name == "_find_and_load_unlocked" and reader is None:  # The module is a dependency itself.
             return None

@@ -1,14 +1,13 @@
 """Which text an installed module runs. People edit installed files, and upgrade packages that they have imported."""
 
 import contextlib
-import os
 import sys
-import time
 import types
 from typing import Any
 
 from .._digest import digest
 from .._fingerprint import bytecode, packages
+from .._unmocked import open, os, time
 
 
 def _start_time() -> float:

@@ -8,7 +8,6 @@ import functools
 import gc
 import logging
 import operator
-import os
 import re
 import threading
 import types
@@ -26,6 +25,7 @@ from .._fingerprint.graph import Graph
 from .._fingerprint.nodes import ATOMS, Node
 from .._jax import objects
 from .._process import raw_environment
+from .._unmocked import os
 from .guard import UNREADABLE
 from .outlines import Outliner
 

@@ -18,9 +18,8 @@ Chooser = Callable[[tuple[Any, ...], dict[str, Any]], Choice]
 def dispatcher(jitted: Any, choose: Chooser) -> Callable[..., Any]:
     """A callable that asks `choose` only when JAX has not seen the signature and context before."""
     if not capabilities.why_not("fast_call"):
-        with ignoring_errors(
-            "making a C++ dispatcher"
-        ):  # The probe, which may not have run yet, will fail too and say why.
+        # The probe, which may not have run yet, will fail too and say why.
+        with ignoring_errors("making a C++ dispatcher"):
             return cpp_dispatcher(jitted, choose)
     return lambda *args, **kwargs: _miss(choose, *args, **kwargs)[0]
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import jax
 from jaxlib.mlir import ir, passmanager
 
 from .._digest import Hasher, digest
+from .._unmocked import os
 from . import cpu, private, rules
 from .executable import deserialize
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import operator
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import jax
 import numpy as np
 
 from .._reasons import Code, Reason
+from .._unmocked import os
 from . import capabilities, private
 
 CallContext = frozenset[tuple[str, Any]]

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
 import platform
 from typing import Any, NamedTuple
 
@@ -13,6 +12,8 @@ from jax.experimental import topologies
 
 from .._digest import digest
 from .._errors import log_ignored
+from .._settings import settings
+from .._unmocked import open, os
 
 # The levels of the x86-64 psABI, in LLVM's words. Each includes those before it.
 _LEVELS = {
@@ -56,10 +57,8 @@ def _native() -> Machine | None:
 @functools.cache
 def baseline() -> str | None:
     """Raises if one is asked for and cannot be had."""
-    if not (name := os.environ.get("COMPILEFARM_CPU", "").strip().lower()):
+    if not (name := settings().cpu):
         return None
-    if name not in _LEVELS:
-        raise ValueError(f"COMPILEFARM_CPU: {name[:40]!r} is not a baseline. Give {', '.join(_LEVELS)}, or unset it.")
     if (native := _native()) is None:
         raise RuntimeError(
             f"COMPILEFARM_CPU: jax {jax.__version__} cannot compile for another CPU. Install jax 0.12.1 or later, or "

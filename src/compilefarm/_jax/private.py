@@ -38,9 +38,9 @@ NAMES = {
         "hash_options": "jax._src.cache_key:_hash_serialized_compile_options"
         "(hash_obj compile_options_obj strip_device_assignment)",
         "CompileOptions": "jaxlib._jax:CompileOptions",
-        # Importing its public name defines options, after which JAX uses none of the traces that it had.
-        "forget_compiles": "jax._src.interpreters.pxla:clear_in_memory_compilation_cache()",
     },
+    # Compiling a lowering again. Importing the public name defines options, after which JAX drops all its traces.
+    "lower": {"forget_compiles": "jax._src.interpreters.pxla:clear_in_memory_compilation_cache()"},
     # The stock deserializer takes no callbacks and initialises no native library.
     "load": {
         "Unloaded": "jax._src.interpreters.pxla:UnloadedMeshExecutable",

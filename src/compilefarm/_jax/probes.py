@@ -116,7 +116,8 @@ def _compiled() -> tuple[Any, CallingConvention]:
 
 
 def _lower() -> None:
-    _, convention = _compiled()
+    lowering = program.Lowering(_sample().trace(_X, _X))
+    _, convention = [lowering.compile(compiling.Program.compile) for _ in range(2)][1]
     _expect(
         convention.results_depend_on() == ([1], []) and convention.out_tree.unflatten([0]) == {"out": 0},
         "a lowering was misread",

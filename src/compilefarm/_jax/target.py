@@ -1,7 +1,6 @@
 """The target: everything about this process that decides whether an executable can run in it, and with what bits."""
 
 import contextlib
-import os
 import platform
 import sys
 
@@ -9,6 +8,7 @@ import jax
 import jaxlib.version
 
 from .._digest import digest
+from .._unmocked import os
 from . import cpu, private
 from .compiling import digest_options
 

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import importlib
-import os
 from collections.abc import Iterator, Set
 from typing import Any
 
 from .._jax import rules as jax_rules
 from .._reasons import Code, Fallback
+from .._unmocked import mocked, os
 from . import equinox, flax, numerics, numpyro, python
 from .equinox import cut_stacks as cut_stacks
 from .equinox import generated_from as generated_from
@@ -24,7 +24,7 @@ _OTHERS = Rules(
 _ALL = python.RULES, numerics.RULES, flax.RULES, equinox.RULES, numpyro.RULES, _OTHERS
 
 # Objects that a trace cannot tell from another, by the name of their type: the attribute that holds the other.
-STANDS_FOR = {"compilefarm.Function": "_original"}
+STANDS_FOR = {"compilefarm.Function": "_original", "compilefarm._guards.confinement.Diverted": "original"}
 # Modules whose reducers for other people's types come and go with an import: Dask's, for this one. A worker has none.
 PASSING_REDUCERS = ("tblib.pickling_support",)
 # Importing these starts a backend, after which the fork server could not fork.
@@ -88,6 +88,8 @@ def is_named_as_a_cache(name: Any) -> bool:
 
 def current(reached: Set[str], is_jaxs_own: bool = False) -> dict[State, Any]:
     """The state of the libraries that a job reaches and, unless it is all JAX's, whatever is switched on in others."""
+    if not is_jaxs_own and (name := mocked()):
+        raise Fallback(Code.HANDLER, f"a mock of {name}")
     for rules in () if is_jaxs_own else _ALL:
         for state, handler in rules.handlers.items():
             if getattr(*state.holder(), None):

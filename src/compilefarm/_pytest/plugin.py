@@ -63,8 +63,14 @@ def _set_up(config: pytest.Config, options: Any) -> None:
 
 def _trace_here_if_covered(config: pytest.Config) -> None:
     """Coverage counts only the lines that run in this process."""
+    from .._settings import settings
+
+    try:
+        retrace = settings().retrace
+    except ValueError as error:
+        raise pytest.UsageError(error) from error
     measure = getattr(sys.modules.get("coverage"), "Coverage", None)
-    if measure and measure.current() and os.environ.get("COMPILEFARM_RETRACE") not in ("always", "verify"):
+    if retrace == "auto" and measure and measure.current():
         patch = pytest.MonkeyPatch()
         patch.setenv("COMPILEFARM_RETRACE", "always")
         config.add_cleanup(patch.undo)

@@ -16,10 +16,7 @@ _MOST_LISTED = 10
 
 class Summary:
     def __init__(self, config: pytest.Config, retrace: str) -> None:
-        try:
-            store = Store(resolve_folder(None))
-        except ValueError as error:
-            raise pytest.UsageError(error) from error
+        store = Store(resolve_folder(None))
         self._tally, patch = Tally(), pytest.MonkeyPatch()
         # Pytest can be run from a process that goes on afterwards.
         patch.setattr(hook, "tally", self._tally)

@@ -1,6 +1,5 @@
 """Step 5: the only place where anything is stored under a function key."""
 
-import time
 from typing import Any
 
 from .._format import REFUSAL_VERSION
@@ -9,6 +8,7 @@ from .._reasons import Code
 from .._storage import functions
 from .._storage.entry import Entry
 from .._storage.store import Store
+from .._unmocked import time
 from .values import Artifact
 
 _REFUSAL_LASTS = 7 * 24 * 3600  # Seconds. Its cause may lie in something that no key covers, and may be mended.

@@ -1,7 +1,6 @@
 """Step 2: what the cache holds under a function key."""
 
 import itertools
-import time
 from typing import NamedTuple
 
 from .._format import REFUSAL_VERSION
@@ -10,6 +9,7 @@ from .._guards.guard import INSTALLED, Evidence, Guard
 from .._reasons import Code, Fallback, Reason
 from .._storage import functions, programs
 from .._storage.store import Store
+from .._unmocked import time
 from .values import Artifact, Found, Keyed
 
 

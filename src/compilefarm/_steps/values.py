@@ -3,17 +3,17 @@
 import contextlib
 import dataclasses
 import numbers
-import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from .._guards.guard import Evidence
 from .._reasons import Reason
+from .._settings import RETRACE_MODES, settings
 from .._storage.entry import Entry
 from .._storage.store import CacheOption
+from .._unmocked import time
 
 if TYPE_CHECKING:
     from .._fingerprint.snapshot import Snapshot
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from .._jax.signature import Signature
 
 Route = Literal["cached", "retraced", "worker", "local"]
-RETRACE_MODES = "auto", "always", "verify"
 
 
 def check_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
@@ -52,9 +51,7 @@ class Policy:
 
     def in_force(self) -> "Policy":
         """With `COMPILEFARM_RETRACE`, which overrides every function in a process."""
-        if not (retrace := os.environ.get("COMPILEFARM_RETRACE", "").strip()):
-            return self
-        check_choice("COMPILEFARM_RETRACE", retrace, RETRACE_MODES)
+        retrace = settings().retrace
         return self if retrace == "auto" else dataclasses.replace(self, retrace=retrace)
 
     def covering(self, inner: "Policy") -> "Policy":

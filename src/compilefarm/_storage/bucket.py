@@ -1,5 +1,7 @@
 """Objects by name in S3, GCS, a folder or a web server, through obstore."""
 
+import functools
+import threading
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
@@ -8,14 +10,19 @@ import obstore
 import obstore.exceptions
 import obstore.store
 
+from .._unmocked import time
 from .entry import Damaged
 
 LARGEST = 1 << 30  # Bytes in one object.
 SILENCE = 5  # Seconds for which a server may say nothing.
-_LONGEST_TRANSFER = 600
+_SLOWEST = 100_000  # Bytes a second, over all transfers. XLA makes executables about this fast.
 _SCHEMES = ("s3", "gs", "file", "https", "http")
 
 Refused = obstore.exceptions.PermissionDeniedError
+
+
+class TooSlow(Exception):
+    pass
 
 
 class Bucket:
@@ -26,34 +33,48 @@ class Bucket:
                 "COMPILEFARM_REMOTE is not a URL that we know. Start it with s3://, gs://, file:// or https://"
             )
         self.is_writable = not scheme.startswith("http")
-        if scheme == "file":
-            self._reader: Any = obstore.store.LocalStore.from_url(url, mkdir=will_write)
-            self._writer = self._reader
-            return
+        self._url, self._will_write, self._lock = url, will_write, threading.Lock()
+        self._received = self._sending = 0  # Bytes. Transfers share the network, so they are judged together.
+        self._store = functools.cache(self._make_store)
+        self._store(SILENCE)
 
-        def store(silence: float) -> Any:
-            # Plain HTTP is allowed, since a signature vouches for each object.
-            limits = {"connect_timeout": SILENCE, "read_timeout": silence, "timeout": _LONGEST_TRANSFER}
-            client: Any = {name: timedelta(seconds=seconds) for name, seconds in limits.items()} | {"allow_http": True}
-            # A quick failure is tried again. A time-out is not, because it comes after the time for that has passed.
-            retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=1)}
-            kind: Any = obstore.store if self.is_writable else obstore.store.HTTPStore
-            return kind.from_url(url, client_options=client, retry_config=retries)
-
-        # The server is silent for as long as an upload lasts, so a large one is given longer.
-        self._reader, self._writer = store(SILENCE), store(_LONGEST_TRANSFER)
+    def _make_store(self, silence: float) -> Any:
+        if urlsplit(self._url).scheme == "file":
+            return obstore.store.LocalStore.from_url(self._url, mkdir=self._will_write)
+        # Plain HTTP is allowed, since a signature vouches for each object.
+        limits = {"connect_timeout": SILENCE, "read_timeout": silence, "timeout": LARGEST / _SLOWEST}
+        client: Any = {name: timedelta(seconds=seconds) for name, seconds in limits.items()} | {"allow_http": True}
+        # A quick failure is tried again. A time-out is not, because it comes after the time for that has passed.
+        retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=1)}
+        kind: Any = obstore.store if self.is_writable else obstore.store.HTTPStore
+        return kind.from_url(self._url, client_options=client, retry_config=retries)
 
     def get(self, name: str) -> bytes | None:
+        started, received, chunks = time.monotonic(), self._received, []
         try:
-            found = obstore.get(self._reader, name)
+            found = obstore.get(self._store(SILENCE), name)
         except (FileNotFoundError, obstore.exceptions.NotFoundError):
             return None
         if found.meta["size"] > LARGEST:
             raise Damaged("is larger than the limit of 1 GiB")
-        return bytes(found.bytes())
+        for chunk in found.stream(min_chunk_size=1):
+            chunks.append(chunk)
+            with self._lock:
+                self._received += len(chunk)
+            if time.monotonic() - started > SILENCE + (self._received - received) / _SLOWEST:
+                raise TooSlow
+        return b"".join(chunks)
 
     def put(self, name: str, data: bytes) -> None:
         """A reader sees the whole of one writer's object."""
         if len(data) > LARGEST:
             raise Damaged("is larger than the limit of 1 GiB")
-        obstore.put(self._writer if len(data) > 1 << 20 else self._reader, name, data, use_multipart=False)
+        with self._lock:
+            self._sending += len(data)
+        try:
+            # The server is silent for as long as an upload lasts. Rounding keeps the clients few.
+            allowed = SILENCE + (1 << (self._sending // _SLOWEST).bit_length()) - 1
+            obstore.put(self._store(allowed), name, data, use_multipart=False)
+        finally:
+            with self._lock:
+                self._sending -= len(data)

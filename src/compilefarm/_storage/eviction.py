@@ -5,11 +5,11 @@ look after a tenth of the cap has been written, and after an hour.
 """
 
 import contextlib
-import os
 import re
-import time
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from .._unmocked import open, os, time
 
 KINDS = ("programs", "functions", "state", "history")
 _OURS = re.compile(r"[0-9a-f]{32}(-\d)?(?P<unfinished>\.[0-9a-f]{16}\.tmp)?")

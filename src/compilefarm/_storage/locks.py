@@ -5,13 +5,12 @@ A holder touches its files every second. One that has stopped doing so, as a sus
 
 import contextlib
 import logging
-import os
 import sys
 import threading
-import time
 from collections.abc import Iterator
 
 from .. import _process
+from .._unmocked import os, time
 
 SILENCE = 5  # Seconds.
 _BEAT, _POLL = 1, 0.01

@@ -1,6 +1,5 @@
 """Executables by program key: load one if the cache has it, and otherwise compile it, once across processes."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ from .._errors import log_ignored
 from .._fingerprint.target import earlier_target, is_ours, program_key, target
 from .._jax import executable
 from .._jax.compiling import Program
+from .._unmocked import time
 from .entry import Entry
 from .store import Store
 

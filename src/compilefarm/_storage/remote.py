@@ -2,7 +2,7 @@
 
 import atexit
 import functools
-import os
+import math
 import re
 import threading
 import warnings
@@ -12,18 +12,22 @@ from concurrent.futures import Future
 from typing import Any
 
 from .._errors import summary
+from .._exit import wait_at_exit
 from .._format import REMOTE_VERSION
+from .._settings import settings
+from .._threads import Threads
+from .._unmocked import os, time
 from . import functions, secrets
 from .entry import Damaged, Entry
 from .store import Store
 
 _AT_ONCE = 32  # Requests, for each of the two round trips and for uploads.
-_VARIABLES = "COMPILEFARM_REMOTE", "COMPILEFARM_SIGNING_KEY", "COMPILEFARM_TRUSTED_KEYS"
+_TOO_SLOW = "it is slower than compiling. Check the network, or unset COMPILEFARM_REMOTE"
 EXTRA = "it needs an extra. Run `pip install 'compilefarm[remote]'`"
 
 
 def current() -> "Remote":
-    return _remote(os.getpid(), *(os.environ.get(name, "").strip() for name in _VARIABLES))
+    return _remote(os.getpid(), settings().remote, settings().signing_key, settings().trusted_keys)
 
 
 @functools.cache
@@ -38,12 +42,15 @@ class Remote:
         self.url, self.trusted, self.signer = _shown(url), list[str](), ""
         self.complaint: str | None = None  # Only the first is kept.
         self.uploaded, self._is_told, self._is_down = 0, False, False
-        self._lock = threading.RLock()
+        self._lock, self._owner = threading.RLock(), os.getpid()
         self._fetches: dict[tuple[Any, ...], Future[bool]] = {}
         self._uploads: dict[str, Future[bool]] = {}
+        self._unfinished: set[Future[bool]] = set()  # Uploads.
         self._held: set[str] = set()  # The names of the objects that it is known to have.
         # A function's transfer waits for those of its parts, so the two cannot share threads.
-        self._for_functions, self._for_parts = (futures.ThreadPoolExecutor(_AT_ONCE, "compilefarm") for _ in range(2))
+        self._for_functions, self._for_parts = (
+            Threads("compilefarm-remote", lambda: _AT_ONCE, is_abandoned=True) for _ in range(2)
+        )
         try:
             from . import bucket, signing
 
@@ -57,7 +64,7 @@ class Remote:
             self._give_up(EXTRA)
         except Exception as error:
             self._give_up(_shown(str(error)))
-        atexit.register(self._say_the_rest)
+        atexit.register(self._finish)
 
     @property
     def takes_uploads(self) -> bool:
@@ -70,9 +77,14 @@ class Remote:
             self._is_told = True
             return [self.complaint]
 
-    def _say_the_rest(self) -> None:
+    def _finish(self) -> None:
+        if os.getpid() == self._owner:
+            self.wait_for_uploads()
         for complaint in self.new_complaints():
             warnings.warn(complaint, stacklevel=1)
+
+    def wait_for_uploads(self) -> None:
+        wait_at_exit(self._unfinished.copy(), "uploading {} object(s) to the remote")
 
     def _give_up(self, why: str) -> None:
         self._is_down = True
@@ -80,10 +92,12 @@ class Remote:
 
     def _start(self, kind: str, work: Callable[[], bool], name: str) -> "Future[bool]":
         def guarded() -> bool:
-            from .bucket import Refused
+            from .bucket import Refused, TooSlow
 
             try:
                 return work()
+            except TooSlow:
+                self._give_up(_TOO_SLOW)
             except (Damaged, Refused) as error:  # S3 also refuses a missing object to a reader who may not list.
                 why = error if isinstance(error, Damaged) else "was refused (403). Check the credentials"
                 self.complaint = self.complaint or f"compilefarm passed over {name} in the remote {self.url}: it {why}."
@@ -96,7 +110,7 @@ class Remote:
             if not self._is_down:
                 return (self._for_functions if kind == functions.KIND else self._for_parts).submit(guarded)
             done.set_result(False)
-        except RuntimeError:  # The interpreter is ending, and the pools have finished their queues.
+        except RuntimeError:  # The interpreter is ending, and can start no thread.
             done.set_result(guarded())
         return done
 
@@ -110,14 +124,17 @@ class Remote:
         return future
 
     def _fetch(self, store: Store, kind: str, key: str) -> bool:
-        from . import signing
+        from . import bucket, signing
 
+        started = time.monotonic()
         if self._is_down or (data := self._bucket.get(_name(kind, key))) is None:
             return False
         entries = signing.unseal(_name(kind, key), data, self.trusted)
         if kind != functions.KIND:
             self._held.add(_name(kind, key))
             store.write(kind, key, entries[0])
+            if time.monotonic() - started > max(bucket.SILENCE, entries[0].header.get("seconds", math.inf)):
+                self._give_up(_TOO_SLOW)
             return True
         parts = {part for entry in entries for part in _parts(entry) if not store.last_used(*part)}
         futures.wait([self.fetch(store, *part) for part in parts])
@@ -132,6 +149,8 @@ class Remote:
         with self._lock:
             if kind == functions.KIND or name not in self._uploads:  # Only a function key's content can change.
                 self._uploads[name] = self._start(kind, lambda: self._upload(store, kind, key), name)
+                self._unfinished.add(self._uploads[name])
+                self._uploads[name].add_done_callback(self._unfinished.discard)
             return self._uploads[name]
 
     def _upload(self, store: Store, kind: str, key: str) -> bool:

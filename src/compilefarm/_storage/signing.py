@@ -1,15 +1,14 @@
 """Signed objects, and the Ed25519 keys that sign them. See docs/formats.md."""
 
 import base64
-import os
 import re
 import struct
 from collections.abc import Iterable
-from pathlib import Path
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from .._unmocked import open, os
 from .entry import Damaged, Entry
 
 _MAGIC = b"CFSIG1\n"
@@ -45,7 +44,7 @@ def read_secret(path: str) -> Secret:
     if path.startswith(_SECRET):
         raise ValueError("COMPILEFARM_SIGNING_KEY holds a key. Put that in a file, and give the file's path")
     try:
-        with Path(path).expanduser().open(encoding="utf-8-sig", errors="replace") as file:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
             raw = _read(_SECRET, file.read(1024).strip())
     except OSError as error:
         raise ValueError(f"COMPILEFARM_SIGNING_KEY: {path} cannot be read ({error.strerror}). Check the path") from None

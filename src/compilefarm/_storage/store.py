@@ -1,15 +1,15 @@
 """A folder of entries, shared between processes. Nothing that happens to it fails a job."""
 
 import contextlib
-import os
 import stat
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from .._format import ENTRY_VERSION
+from .._settings import settings
+from .._unmocked import open, os
 from . import eviction, locks
 from .entry import Damaged, Entry
-from .sizes import parse_size
 
 if TYPE_CHECKING:
     from .remote import Remote
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 CacheOption = str | os.PathLike[str] | Literal[False] | None
 
 WRITES_PER_TRIM = 64
-_DEFAULT_CAP = "10GB"
 _ONE_READ = 1 << 16  # Bytes. Reading to the end takes four system calls, and each gives up the GIL.
 _T = TypeVar("_T")
 
@@ -27,7 +26,7 @@ def resolve_folder(cache: CacheOption) -> str | None:
     if cache is False:
         return None
     if cache is None or cache is True:  # type: ignore[comparison-overlap]
-        cache = os.environ.get("COMPILEFARM_CACHE", "").strip() or _default_folder()
+        cache = settings().cache or _default_folder()
     if not isinstance(cache, str | os.PathLike) or not os.fspath(cache):
         raise TypeError(f"cache: {cache!r} is not a folder. Give a path, False for no cache, or None for the default.")
     return os.path.abspath(os.path.expanduser(cache))
@@ -50,13 +49,11 @@ class Store:
         self.folder = folder
         self.complaints: dict[str, type[Warning]] = {}  # Each with its category.
         self._told: set[str] = set()
-        self.cap = parse_size(
-            os.environ.get("COMPILEFARM_CACHE_SIZE", "").strip() or _DEFAULT_CAP, "COMPILEFARM_CACHE_SIZE"
-        )
+        self.cap = settings().cache_size
         self._checked: set[str] = set()
         self._untrimmed_writes = 0
         self._remote: Remote | None = None
-        self._trusting = os.environ.get("COMPILEFARM_TRUST_CACHE") == "1" or not hasattr(os, "geteuid")
+        self._trusting = settings().trust_cache or not hasattr(os, "geteuid")
         self.root = None if folder is None else os.path.join(folder, f"v{ENTRY_VERSION}")
         for path in (folder, self.root) if folder and self.root else ():
             try:
@@ -66,6 +63,11 @@ class Store:
             except OSError as error:
                 self._give_up(f"cannot be opened ({error.strerror}). Set COMPILEFARM_CACHE to a folder of yours.")
                 break
+
+    @property
+    def takes_entries(self) -> bool:
+        """As far as is known."""
+        return bool(self.root) and CacheWarning not in self.complaints.values()
 
     def new_complaints(self) -> list[str]:
         if self._remote:
@@ -151,7 +153,7 @@ class Store:
 
     @property
     def has_remote(self) -> bool:
-        return bool(self.root and os.environ.get("COMPILEFARM_REMOTE", "").strip())
+        return bool(self.root and settings().remote)
 
     @property
     def remote(self) -> "Remote | None":
@@ -170,6 +172,10 @@ class Store:
         """Upload a program, or a function key's entries with all that they need, in the background."""
         if self.remote:
             self.remote.share(self, kind, key)
+
+    def wait_for_uploads(self) -> None:
+        if self._remote:
+            self._remote.wait_for_uploads()
 
     def note_write(self) -> None:
         """Count a write towards the next trim. A worker's writes are counted by its caller."""

@@ -11,7 +11,7 @@ from .entry import Entry
 from .store import CacheOption, Store, resolve_folder
 
 _KIND = "history"
-_PROBES_VERSION = "3"  # Raise this when a probe changes, or the code that it tries.
+_PROBES_VERSION = "4"  # Raise this when a probe changes, or the code that it tries.
 
 _settling = threading.Lock()
 _is_settled = False

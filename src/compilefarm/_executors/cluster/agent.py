@@ -20,7 +20,7 @@ from ..host import Host, HostSlot
 from ..messages import Lost, Offer, Task, Wants
 
 # The caller decides these, since they shape an executable. Which devices are visible is up to each machine.
-CALLERS_VARIABLES = ("XLA_", "NPROC", "PJRT_", "COMPILEFARM_CPU")
+CALLERS_VARIABLES = ("XLA_", "NPROC", "PJRT_", "COMPILEFARM_CPU", "COMPILEFARM_TRUST")
 
 # Seconds before a worker is ended for a caller that has gone quiet. One that owes an answer may be waiting on a lock.
 _IDLE, _UNANSWERED = 60, 3600

@@ -1,8 +1,6 @@
 """A Dask cluster: which machines it has, and which of them may work for this process."""
 
-import os
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +10,7 @@ import distributed
 from ..._errors import ignoring_errors, log_ignored, summary
 from ..._fingerprint.parts import contrast
 from ..._reasons import Code, Reason
+from ..._unmocked import os, time
 from . import agent
 from .machine import DaskMachine
 
