@@ -65,9 +65,9 @@ MOCKING = """
         work(1)
         assert os.listdir("/") == ["tmp"] and not os.listdir("/tmp")
 
-    @pytest.mark.parametrize("k, name", enumerate(
+    @pytest.mark.parametrize("k, name", list(enumerate(
         ["builtins.open", "time.monotonic", "time.perf_counter", "time.sleep", "subprocess.Popen", "os.replace"], 2
-    ))
+    )))
     def test_a_mock(k, name):
         work(k + 100)
         with mock.patch(name, side_effect=time.time if name in ("time.monotonic", "time.perf_counter") else None) as fake:

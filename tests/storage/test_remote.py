@@ -243,9 +243,9 @@ def test_a_page_that_holds_a_variables_digest_stays_here(tmp_path, monkeypatch):
     store = Store(str(tmp_path))
     monkeypatch.setenv("TOKEN", "a long secret")
     for name, kept in ("0" * 32, "a long secret"), ("1" * 32, "anything else"):
-        graph = StateGraph("library", Outliner())
-        guard = "state", "library::SETTINGS", str(graph.read({"token": kept}))
-        store.write("state", name, Entry.of({}, Page([guard], [], graph.has_a_secret).encode()))
+        reading = StateGraph("library", Outliner()).read({"token": kept})
+        guard = "state", "library::SETTINGS", str(reading)
+        store.write("state", name, Entry.of({}, Page([guard], [], reading.has_a_secret).encode()))
         assert remote.may_leave(Entry({"guards": [], "pages": [name]}, b""), store) == (kept == "anything else")
 
 

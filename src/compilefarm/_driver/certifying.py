@@ -7,9 +7,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+import numpy as np
+
 from .._errors import ignoring_errors
 from .._executors import resources
 from .._executors.host import Host
+from .._executors.messages import Parcel
 from .._executors.pool import WorkerPool
 from .._executors.scheduler import Urgency
 from .._executors.tasks import TaskBuilder
@@ -36,6 +39,12 @@ _RUNS_TO_PAY_BACK, _TO_START_A_WORKER = 3, 10
 _MOST_BYTES = 256 << 20  # That the queued jobs may keep alive. A job that does not fit is left to a later run.
 
 
+def _sizes(parcel: Parcel) -> dict[int, int]:
+    """Of the memory that it keeps alive, by address."""
+    pieces = [np.frombuffer(piece, np.uint8) for piece in (parcel.data, *(each.raw() for each in parcel.buffers))]
+    return {piece.ctypes.data: piece.size for piece in pieces}
+
+
 class Certification:
     """One function key. Whichever of its two traces ends last decides what is stored."""
 
@@ -43,7 +52,7 @@ class Certification:
         self._certifier, self._batch, self._plan = certifier, batch, plan
         self._answer = batch.dispatch(None, plan, Progress(Result(plan.request.label)))
         assert plan.order
-        self.missed, self.held = plan.reason, plan.order.task.parcel.sizes()
+        self.missed, self.held = plan.reason, _sizes(plan.order.task.parcel)
         self.done: Future[Reason | None] = Future()  # With why the key was not certified.
         self.seconds = 0.0  # That the caller took to trace.
 
@@ -109,7 +118,7 @@ class Certifier:
             assert plan.reason
             pipeline.remember(batch, plan, Progress(Result(plan.request.label, reason=plan.reason)))
             raise Fallback(*plan.reason)
-        held = plan.order.task.parcel.sizes()
+        held = _sizes(plan.order.task.parcel)
         for other in self._pending.copy():
             held |= other.held
         if sum(held.values()) > _MOST_BYTES:

@@ -4,8 +4,6 @@ import dataclasses
 import itertools
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .._fingerprint.parts import differences
 from .._guards.guard import Evidence
 from .._reasons import Reason
@@ -60,11 +58,6 @@ class Parcel:
     modules: frozenset[str]
     absent: frozenset[str]
     token: str = dataclasses.field(default_factory=_token)
-
-    def sizes(self) -> dict[int, int]:
-        """Of the memory that it keeps alive, by address."""
-        pieces = [np.frombuffer(piece, np.uint8) for piece in (self.data, *(each.raw() for each in self.buffers))]
-        return {piece.ctypes.data: piece.size for piece in pieces}
 
 
 @dataclasses.dataclass(frozen=True)

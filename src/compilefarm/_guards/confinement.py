@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import contextvars
 import ctypes
+import functools
 import importlib
 import io
 import os
@@ -46,6 +47,7 @@ def begin(private_folder: str) -> None:
     folder = private_folder
     with contextlib.suppress(OSError):  # Without it, an import that writes fails, and its job goes local.
         os.mkdir(folder, 0o700)
+    _ruleset()  # Now, while no trace is being recorded.
     find_and_load = vars(importlib._bootstrap)["_find_and_load"]
     vars(importlib._bootstrap)["_find_and_load"] = lambda name, *args, **kwargs: importing(
         name, lambda: find_and_load(name, *args, **kwargs)
@@ -83,19 +85,25 @@ def importing(name: str, work: Callable[[], Any]) -> Any:
 
 def restrict_this_thread() -> None:
     """And the threads and processes that it starts. It does nothing where the kernel has no Landlock."""
+    if (ruleset := _ruleset()) is not None:
+        libc = ctypes.CDLL(None)
+        libc.prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        libc.syscall(_RESTRICT_SELF, ruleset, 0)
+
+
+@functools.cache
+def _ruleset() -> int | None:
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if not libc or (version := libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1)) < 1:
-        return
+        return None
     changes = _CHANGES[min(version, 3)]
-    ruleset = libc.syscall(_CREATE_RULESET, struct.pack("=Q", changes), ctypes.c_size_t(8), 0)
+    ruleset: int = libc.syscall(_CREATE_RULESET, struct.pack("=Q", changes), ctypes.c_size_t(8), 0)
     for path in folder, *_DEVICES:
         with contextlib.suppress(OSError):
-            allowed = real.open(path, os.O_PATH)
+            allowed = os.open(path, os.O_PATH)
             libc.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", changes, allowed), 0)
             os.close(allowed)
-    libc.prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    libc.syscall(_RESTRICT_SELF, ruleset, 0)
-    os.close(ruleset)
+    return ruleset
 
 
 class Diverted:

@@ -44,6 +44,7 @@ class Reading(NamedTuple):
     entries: dict[str, str] = {}  # noqa: RUF012
     keys: dict[str, list[Any]] = {}  # noqa: RUF012  (For a registry's entry, the objects in its key.)
     classes: tuple[type, ...] = ()  # The installed ones that it holds. Their members have guards of their own.
+    has_a_secret: bool = False  # It holds the value of an environment variable.
 
     def __str__(self) -> str:
         return "\n".join([self.digest, *map("\t".join, sorted(self.entries.items()))]) if self.entries else self.digest
@@ -75,7 +76,8 @@ class StateGraph(Graph):
         self._hidden: dict[int, Any] = {}  # Objects that have to be described again to see whether they have changed.
         self._entries: dict[int, Table] = {}  # By the id of a table's node.
         self._secrets = {ATOMS[str](value) for value in _long_variables()}
-        self.package, self.has_a_secret = package, False
+        self._with_a_secret: set[int] = set()  # By the ids of nodes.
+        self.package = package
 
     def watch(self, holder: Any) -> None:
         self._watched.append(holder)
@@ -122,6 +124,7 @@ class StateGraph(Graph):
         entries: dict[str, str] = {}
         keys: dict[str, list[Any]] = {}
         classes: list[type] = []
+        met: set[int] = set()
 
         def walk(root: Any, path: str) -> str:
             hasher, places, pending, tables = Hasher(), dict[int, int](), [root], 0
@@ -132,6 +135,7 @@ class StateGraph(Graph):
                     continue
                 if node.tracked:
                     places[id(node)] = len(places)
+                met.add(id(node))
                 hasher.update(node.head)
                 pending += reversed(node.children)
                 if node.label == "class":
@@ -148,7 +152,7 @@ class StateGraph(Graph):
             return hasher.hexdigest()
 
         try:
-            return Reading(walk(value, ""), entries, keys, tuple(classes))
+            return Reading(walk(value, ""), entries, keys, tuple(classes), not met.isdisjoint(self._with_a_secret))
         except Exception as error:  # Describing an object runs its own pickling code.
             log_ignored(f"fingerprinting the state of {self.package}")
             return Reading(f"{UNREADABLE} {type(error).__name__}")
@@ -181,7 +185,8 @@ class StateGraph(Graph):
             node.add(recipes.type_name(kind))
         else:
             self._anything_else(node, value)
-        self.has_a_secret |= not self._secrets.isdisjoint(node.content)
+        if not self._secrets.isdisjoint(node.content):
+            self._with_a_secret.add(id(node))
         node.content = [_INSTALL_FOLDER.sub(b"", piece) if b"/" in piece else piece for piece in node.content]
 
     def _anything_else(self, node: Node, value: Any) -> None:

@@ -32,6 +32,7 @@ class StateRecorder:
         self.view = View()
         self.recorded: dict[_Subject, str] = {}
         self._unpaged: dict[_Subject, str] = {}
+        self._has_a_secret = False
         self._postponed: set[_Subject] = set()
         self._names: set[str] = set()  # All that any code has mentioned.
         self._new_names: set[str] = set()
@@ -139,6 +140,7 @@ class StateRecorder:
     def _record(self, subject: _Subject) -> Reading:
         reading = self.view.read(*subject) or state.ABSENT
         self.recorded[subject] = self._unpaged[subject] = str(reading)
+        self._has_a_secret |= reading.has_a_secret
         return reading
 
     def _record_once(self, subject: _Subject) -> None:
@@ -186,7 +188,7 @@ class StateRecorder:
             if guard[2].startswith(UNREADABLE):
                 raise Fallback(Code.NO_FINGERPRINT, f"tracing reads {Guard(*guard)}", guard[2].partition(" ")[2])
         if guards or imported:
-            data = Page(guards, imported, any(graph.has_a_secret for graph in self.view.graphs.values())).encode()
+            data = Page(guards, imported, self._has_a_secret).encode()
             self.pages[digest(data)], self._unpaged = data, {}
 
     def _changes(self, with_outlines: bool) -> list[_Subject]:

@@ -41,7 +41,7 @@ def generate(path: str) -> str:
 
 
 def read_secret(path: str) -> Secret:
-    if path.startswith(_SECRET):
+    if os.path.basename(path).startswith(_SECRET):
         raise ValueError("COMPILEFARM_SIGNING_KEY holds a key. Put that in a file, and give the file's path")
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
