@@ -55,6 +55,7 @@ MOCKING = """
     import freezegun, jax, numpy as np, pytest
     import compilefarm as cf
     x = np.ones(2, "f")
+    jax.jit(jax.numpy.sin).lower(x)  # JAX cannot import its lowering twice, as pyfakefs would have it do.
 
     def work(k):
         assert jax.jit(lambda a: jax.numpy.sin(a) * 0 + k)(x)[0] == k and cf.jit(lambda a: a * k)(x)[0] == k

@@ -1,11 +1,11 @@
-"""Runs a call once a module has been imported, without importing it."""
+"""Our two finders: one runs a call once a module has been imported, and one keeps our modules from being made twice."""
 
 import contextlib
-import importlib.machinery
 import sys
 from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 
 def after_import(name: str, call: Callable[[], None]) -> None:
@@ -22,7 +22,7 @@ class _Watcher:
         self._name, self._call = name, call
         self._is_finding, self._depth = False, 0
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if self._is_finding or not (name == self._name or name.startswith("compilefarm.")):
             return None
         self._is_finding = True  # The import system holds its lock around each finder.
@@ -60,3 +60,18 @@ class _Loader:
         module.__spec__.loader = module.__loader__ = self._loader
         with self._around():
             self._loader.exec_module(module)
+
+
+class KeepOurModules:
+    """pyfakefs and `mock.patch.dict(sys.modules)` drop what was imported during a test. Ours must not be made twice."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        parent, _, leaf = name.rpartition(".")
+        kept = name.startswith("compilefarm.") and not target and vars(sys.modules[parent]).get(leaf)
+        return ModuleSpec(name, cast(Any, self), loader_state=kept) if getattr(kept, "__name__", "") == name else None
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        return spec.loader_state
+
+    def exec_module(self, module: Any) -> None:
+        """It has been run already."""
