@@ -18,6 +18,10 @@ CONFIGURED = {
     "a data file": ("def gain(): return int(open(__file__ + '.k').read())", "open(lib.__file__ + '.k', 'w').write('2')"),
     "a builtin": ("def gain(): return abs(1)", "import builtins; builtins.abs = lambda v, old=abs: 2 if v is 1 else old(v)"),
     "a virtual subclass": ("import abc\nclass A(abc.ABC): pass\ndef gain(): return 1 + issubclass(int, A)", "lib.A.register(int)"),
+    "swapped code": ("def k(): return 1\ndef gain(): return k()", "lib.k.__code__ = lib.k.__code__.replace(co_code=(c := (lambda: 2).__code__).co_code, co_consts=c.co_consts)"),
+    "another base": ("class A: k = 1\nclass B(A): k = 2\nclass C(A): pass\ndef gain(): return C.k", "lib.C.__bases__ = (lib.B,)"),
+    "an enum member's attribute": ("import enum\nE = enum.Enum('E', 'A')\nE.A.k = 1\ndef gain(): return E.A.k", "lib.E.A.k = 2"),
+    "a file's permissions": ("import os\ndef gain(): return 1 + os.access('main.py', os.X_OK)", "os.chmod('main.py', 0o700)"),
     "another import": ("import sys\ndef gain(): return 1 + ('wave' in sys.modules)", "import wave"),
     "a module found by name": (
         "import importlib\ndef gain(): return getattr(importlib.import_module('jax.nn'), 'sel' + 'u')(1.0) // 1",

@@ -49,6 +49,8 @@ def refused(evidence: Evidence, fallback: Fallback) -> Evidence:
 
 def warn_again(evidence: Evidence, objects: list[Any]) -> None:
     """If a filter makes one an error, the function must meet it where it arose, so this raises `Fallback`."""
+    if evidence.warnings and packages.is_users_function(warnings.showwarning):
+        raise Fallback(Code.HANDLER, "a showwarning of your own")
     for category, message, file, line in evidence.warnings:
         try:
             kind = objects[category] if isinstance(category, int) else _category(*category)

@@ -23,7 +23,7 @@ from .bytecode import bare_digest, code_digest, nested
 from .nodes import ATOMS, Node
 
 # What a key leaves out, and what becomes a guard if tracing asks for it.
-DOCS, ORDER = "docstrings", "the order of attributes"
+DOCS, ORDER, REDUCERS = "docstrings", "the order of attributes", "what copyreg holds for a class"
 MODULES, FILES, LINES = "the name of a module", "the path of a source file", "a line number"
 # A class can be registered with these, and `isinstance` then says so.
 _ABSTRACT = (numbers.Integral, numbers.Real, numbers.Number, collections.abc.Mapping, collections.abc.Sequence)
@@ -289,6 +289,8 @@ class Graph:
     def _recipe(self, node: Node, value: Any) -> recipes.Recipe:
         """It also covers what an installed class's pickling hooks leave out."""
         recipe = recipes.whole_recipe(value)
+        if isinstance(value, np.ndarray):  # A masked array's pickle does not say whether its mask is hard.
+            node.add(getattr(value, "hardmask", None))
         if recipe[0] is makers.blank:
             _, _, attributes, slots = recipe[2]
             if "__doc__" in attributes:  # As wrappers copy it.

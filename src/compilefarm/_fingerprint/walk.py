@@ -90,5 +90,5 @@ def _node(graph: Graph, value: Any, part: _Part) -> Node:
     except (Fallback, CannotNarrow):
         raise
     except Exception as error:
-        kind = recipes.type_name(value if isinstance(value, type) else type(value))
+        kind = recipes.type_name(value if issubclass(type(value), type) else type(value))
         raise Fallback(Code.NO_FINGERPRINT, f"{part.label} holds a {kind}", summary(error)) from error

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import _libraries as libraries
 from .._fingerprint import packages, recipes
-from .._fingerprint.graph import DOCS, FILES, LINES, MODULES, ORDER
+from .._fingerprint.graph import DOCS, FILES, LINES, MODULES, ORDER, REDUCERS
 from .._reasons import Code, Reason
 from . import order
 from .flow import Flow
@@ -21,14 +21,24 @@ _DESCRIPTORS = (
     types.MethodWrapperType,
 )
 # The names by which code asks for what a key leaves out.
-_ASKING = {DOCS: {"__doc__", "getdoc", "help"}, ORDER: {"vars", "__dict__", "getmembers_static"}}
+_ASKING = {
+    DOCS: {"__doc__", "getdoc", "help"},
+    ORDER: {"vars", "__dict__", "getmembers_static"},
+    REDUCERS: {"copy", "deepcopy"},
+}
 _SOURCE = {"getsource", "getsourcelines", "findsource"}
 _ASKING_WHERE = {
     MODULES: {"__module__", "getmodule"},
     FILES: {"co_filename", "getfile", "getsourcefile", "getabsfile", "getmodule", *_SOURCE},
     LINES: {"co_firstlineno", "co_lines", "co_positions", "tb_lineno", "extract_tb", "format_exc", *_SOURCE},
 }
-_ASKS_FOR_ADDRESSES = {"shares_memory", "may_share_memory", "__array_interface__", "unsafe_buffer_pointer"}
+_ABOUT_MEMORY_OR_STACK = {
+    "shares_memory",
+    "may_share_memory",
+    "__array_interface__",
+    "unsafe_buffer_pointer",
+    "RecursionError",
+}
 _READS_RANDOM_STATE = {"get_state", "getstate", "get_bit_generator", "_rand", "_inst"}
 _MAKES_A_FUNCTIONS_FRAME = 0x2  # `CO_NEWLOCALS`. A class's body lacks it, and names `__module__` only to set it.
 
@@ -104,7 +114,7 @@ def objection_to(code: types.CodeType, namespace: dict[str, Any], home: str | No
         return Reason(Code.UNREPEATABLE, "tracing asks NumPy for the time", place_of(code, code.co_firstlineno))
     if home and libraries.is_reviewed(home):
         return None
-    if asks := words & _ASKS_FOR_ADDRESSES:
+    if asks := words & _ABOUT_MEMORY_OR_STACK:
         return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` uses {min(asks)}")
     deed = order.uses_a_hash(code, namespace) if home else order.process_dependence(code, namespace)
     return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` {deed}") if deed else None

@@ -15,6 +15,7 @@ _KINDS = {
     "file": "the file {}",
     "installed file": "the installed file {}",
     "exists": "the existence of {}",
+    "access": "the permissions of {}",
     "stat": "the size or time of {}",
     "folder": "the listing of {}",
     "entries": "the listing of {}",

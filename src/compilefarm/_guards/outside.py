@@ -84,6 +84,7 @@ _OBSERVERS: dict[str, Callable[[str], Any]] = {
     "file": _file,
     "installed file": _installed_file,
     "exists": _exists,
+    "access": lambda path: [os.access(path, how) for how in (os.F_OK, os.R_OK, os.W_OK, os.X_OK)],
     "stat": lambda path: [
         (found.st_mode, found.st_size, found.st_mtime_ns) for found in (os.stat(path), os.lstat(path))
     ],

@@ -183,7 +183,7 @@ class Recorder:
             wrap(type(os.environ), "__getitem__", lambda _, name: self._read_variable(name))
             wrap(type(os.environ), "__setitem__", lambda _, name, value: self._write_variable(name))
             wrap(type(os.environ), "__iter__", lambda _: self._read("environment", ""))
-            wrap(os, "access", lambda path, *_, **options: self._read_path("exists", path, **options))
+            wrap(os, "access", lambda path, *_, **options: self._read_path("access", path, **options))
             wrap(os, "readlink", lambda path, **options: self._read_path("link", path, **options))
             wrap(os, "scandir", lambda path=".": self._read_path("entries", path), _Listing)
             wrap(os, "open", lambda *_, dir_fd=None, **__: self._read_path("", None, dir_fd=dir_fd))

@@ -4,6 +4,7 @@ A worker starts with its libraries as they were imported. The caller's may have 
 """
 
 import abc
+import copyreg
 import sys
 import threading
 import types
@@ -114,8 +115,12 @@ class View:
         graph.watch_namespace(members)
         if cls:
             held = graph.members(_members_of_class(cls, members, name).items())
-            if name == DATA and isinstance(cls, abc.ABCMeta) and not libraries.is_reviewed(package):
-                held["<registered>"] = sorted(each.__qualname__ for each in recipes.virtual_subclasses(cls))
+            if name == DATA and not libraries.is_reviewed(package):
+                for holder in cls, copyreg.dispatch_table:
+                    graph.watch_namespace(holder)
+                registered = recipes.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else ()
+                held["<registered>"] = sorted(each.__qualname__ for each in registered)
+                held["<bases and reducer>"] = cls.__bases__, copyreg.dispatch_table.get(cls)
             reading = graph.read(held, namespace(module))
         elif name not in members or name in libraries.bookkeeping(package):
             reading = ABSENT

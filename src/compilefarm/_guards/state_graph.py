@@ -21,6 +21,7 @@ from .. import _libraries as libraries
 from .._digest import Hasher
 from .._errors import log_ignored
 from .._fingerprint import makers, packages, recipes
+from .._fingerprint.bytecode import code_digest
 from .._fingerprint.graph import Graph
 from .._fingerprint.nodes import ATOMS, Node
 from .._jax import objects
@@ -83,7 +84,7 @@ class StateGraph(Graph):
         self._watched.append(holder)
         self._contents += gc.get_referents(holder)
 
-    def watch_namespace(self, members: dict[str, Any]) -> None:
+    def watch_namespace(self, members: Any) -> None:
         if id(members) not in self._namespaces:
             self._namespaces.add(id(members))
             self.watch(members)
@@ -178,6 +179,10 @@ class StateGraph(Graph):
             self.watch(value)
             pairs = [pair for pair in recipes.held_by(value) if not _objects_in(pair[0])]
             node.add("lru_cache", value.__wrapped__, Table(pairs, True))
+        elif issubclass(kind, enum.Enum):
+            self.watch(attributes := recipes.attributes(value))
+            node.add("member", kind, value._name_, value._value_)
+            node.add_items(pair for pair in attributes.items() if not pair[0].endswith("_"))
         elif objects.is_primitive(value):
             self._entries[id(node)] = Table(list(self._outliner.rules_of(value).items()), True)
             node.add("primitive", value.name)
@@ -213,6 +218,8 @@ class StateGraph(Graph):
         code = function.__code__
         self.watch(function)
         node.add("function", home, code.co_qualname, code.co_firstlineno)
+        if not libraries.is_reviewed(home):  # An import hook may have rewritten it.
+            node.add(code_digest(code))
         if libraries.is_core(home) and not function.__closure__:
             return
         held = dict(zip(code.co_freevars, map(self._contents_of, function.__closure__ or ()), strict=True))

@@ -2,10 +2,13 @@
 
 import _locale
 import sys
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType, MethodType
 from typing import Any
 
+from .._reasons import Code, Fallback
 from .rules import Rules, State
+
+_SMALLEST = 5e-324
 
 # Every job runs these. Like JAX, they are compared with a worker's only by their code and their constants.
 CORE = "abc collections contextlib copy copyreg dataclasses enum functools itertools math operator re types typing"
@@ -32,6 +35,7 @@ IMPURE = """
     builtins.breakpoint builtins.input builtins.type.__subclasses__ datetime.date.fromtimestamp datetime.date.today
     datetime.datetime.astimezone datetime.datetime.fromtimestamp datetime.datetime.now datetime.datetime.timestamp
     datetime.datetime.today datetime.datetime.utcnow _io.TextIOWrapper.isatty _thread.get_ident _thread.get_native_id
+    _thread.RLock._is_owned _thread.RLock.locked _thread.lock.locked
     _csv.field_size_limit _csv.register_dialect _codecs.register _codecs.register_error decimal.setcontext
 """
 
@@ -70,6 +74,14 @@ class _Settings:
     def locale(self, name: str) -> None:
         _locale.setlocale(_locale.LC_NUMERIC, name or "C")
 
+    @property
+    def hooks(self) -> None:
+        """Raises `Fallback` if this thread has a setting that a worker cannot be given."""
+        if any(type(hook) in (FunctionType, MethodType) for hook in (sys.gettrace(), sys.getprofile())):
+            raise Fallback(Code.HANDLER, "a debugger or a profiling function")
+        if not (1 + _SMALLEST == 1 == 1 - _SMALLEST and _SMALLEST * 2 > 0):
+            raise Fallback(Code.HANDLER, "an unusual floating-point mode")
+
 
 python = _Settings()
 
@@ -86,7 +98,7 @@ RULES = Rules(
         """,
         "typing": "_check_generic _collect_parameters",  # Importing typing_extensions replaces them.
     },
-    carried=(State(__name__, "python.decimal_context", True), State(__name__, "python.locale", True)),
+    carried=tuple(State(__name__, f"python.{name}", True) for name in ("decimal_context", "locale", "hooks")),
     # argparse asks for the width of the terminal, to lay its help out.
     harmless="argparse:HelpFormatter.__init__",
     # Those that touch files or other processes raise audit events, by which they are recorded.
