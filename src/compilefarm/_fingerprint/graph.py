@@ -2,6 +2,7 @@
 
 import abc
 import collections.abc
+import copyreg
 import enum
 import functools
 import numbers
@@ -234,11 +235,8 @@ class Graph:
     def _class_notes(self, node: Node, cls: type) -> None:
         node.add(*(issubclass(cls, abstract) for abstract in _ABSTRACT))
         file = packages.namespace(sys.modules.get(cls.__module__, sys)).get("__file__")
-        node.unkeyed += [
-            (ORDER, " ".join(recipes.class_order(cls))),
-            (MODULES, str(cls.__module__)),
-            (FILES, str(file)),
-        ]
+        order, has_reducer = " ".join(recipes.class_order(cls)), str(cls in copyreg.dispatch_table)
+        node.unkeyed += [(ORDER, order), (MODULES, str(cls.__module__)), (FILES, str(file)), (REDUCERS, has_reducer)]
 
     def _function(self, node: Node, function: types.FunctionType) -> None:
         code, home = function.__code__, packages.installed_home(function.__globals__)
