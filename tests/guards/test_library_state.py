@@ -22,6 +22,7 @@ CONFIGURED = {
     "another base": ("class A: k = 1\nclass B(A): k = 2\nclass C(A): pass\ndef gain(): return C.k", "lib.C.__bases__ = (lib.B,)"),
     "an enum member's attribute": ("import enum\nE = enum.Enum('E', 'A')\nE.A.k = 1\ndef gain(): return E.A.k", "lib.E.A.k = 2"),
     "a file's permissions": ("import os\ndef gain(): return 1 + os.access('main.py', os.X_OK)", "os.chmod('main.py', 0o700)"),
+    "a thread's setting": ("import threading\nL = threading.local()\nL.k = 1\ndef gain(): return L.k", "lib.L.k = 2"),
     "another import": ("import sys\ndef gain(): return 1 + ('wave' in sys.modules)", "import wave"),
     "a module found by name": (
         "import importlib\ndef gain(): return getattr(importlib.import_module('jax.nn'), 'sel' + 'u')(1.0) // 1",

@@ -65,21 +65,30 @@ def importing(name: str, work: Callable[[], Any]) -> Any:
     if _thread.is_diverted or is_harmless or name in sys.modules or not packages.is_installed(name):
         return work()
     outcome: Future[Any] = Future()
-    variables = contextvars.copy_context()
+    variables, earlier, locals_ = contextvars.copy_context(), set(sys.modules), list[Any]()
 
     def run() -> None:
         try:
             restrict_this_thread()
             with diverting():
-                outcome.set_result(variables.run(work))
+                module = variables.run(work)
+            new = [
+                packages.namespace(sys.modules[name]) for name in sys.modules.keys() - earlier if name in sys.modules
+            ]
+            held = (value for members in new for value in list(members.values()))
+            locals_.extend((value, vars(value)) for value in held if issubclass(type(value), threading.local))
+            outcome.set_result(module)
         except BaseException as error:
             outcome.set_exception(error)
 
     thread = threading.Thread(target=run, name=threading.current_thread().name)
     thread.start()
     thread.join()
+    # What the import has set for its own thread is meant for this one.
     for variable, value in variables.items():
         variable.set(value)
+    for local, attributes in locals_:
+        vars(local).update(attributes)
     return outcome.result()
 
 

@@ -285,7 +285,7 @@ _IMMUTABLE += (staticmethod, classmethod, types.GenericAlias, types.UnionType)  
 
 
 def _is_empty(value: Any) -> bool:
-    return value is None or (type(value) in (bool, list, dict) and not value)
+    return value is None or (type(value) in (bool, list, dict, collections.deque) and not value)
 
 
 def _is_a_cached_property(kind: type, name: Any) -> bool:

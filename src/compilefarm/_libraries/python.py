@@ -93,7 +93,7 @@ RULES = Rules(
             __doc__ __module__ __file__ __path__ __cached__ __loader__ __spec__ __builtins__ __warningregistry__
             __slotnames__ __annotations__ __annotations_cache__ __annotate_func__ __static_attributes__ _abc_impl
             __abstractmethods__ __dataclass_fields__ __dataclass_params__ __dict__ __weakref__ __orig_bases__
-            __parameters__ __classdictcell__ cache_token _hash
+            __orig_class__ __parameters__ __classdictcell__ cache_token _hash
             _classSetupFailed _class_cleanups tearDown_exceptions
         """,
         "typing": "_check_generic _collect_parameters",  # Importing typing_extensions replaces them.
@@ -108,10 +108,9 @@ RULES = Rules(
         _sha3 _sha512 _sre _stat _statistics _string _struct _symtable _thread _tokenize _typing _warnings _weakref
         array ast binascii builtins cmath collections datetime decimal functools io itertools marshal math operator
         pyexpat re string types typing unicodedata weakref xml _elementtree zlib _zstd time.sleep time.struct_time
-        os.DirEntry os.ScandirIterator os._path_normpath os._path_splitroot_ex os.close os.fspath
-        os.fstat os.listdir os.mkdir os.remove os.rename os.replace os.rmdir os.unlink
-        os._exit os.abort os.kill os.pipe os.putenv os.unsetenv os.strerror
-        sys.audit sys.getdefaultencoding
-        sys.getfilesystemencodeerrors sys.getfilesystemencoding sys.getrecursionlimit sys.getsizeof sys.intern
+        os.DirEntry os.ScandirIterator os._path_normpath os._path_splitroot_ex os.close os.fspath os.fstat os.listdir
+        os.mkdir os.remove os.rename os.replace os.rmdir os.unlink os._exit os.abort os.kill os.pipe os.putenv
+        os.unsetenv os.strerror _hmac pickle.PickleBuffer sys.audit sys.exit sys.getdefaultencoding sys.getsizeof
+        sys.getfilesystemencodeerrors sys.getfilesystemencoding sys.getrecursionlimit sys.intern
     """,
 )
