@@ -13,8 +13,3 @@ def digest(data: bytes | memoryview | str) -> str:
 
 def digest_parts(parts: Mapping[str, str]) -> str:
     return digest("\0".join([*parts, *parts.values()]))
-
-
-def digest_of_text(text: str) -> str:
-    """A short one, for a string in a sketch."""
-    return xxhash.xxh3_64_hexdigest(text.encode(errors="surrogatepass"))

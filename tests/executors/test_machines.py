@@ -57,7 +57,10 @@ def test_a_baseline_runs_on_an_older_cpu(box):
 
 def test_a_baseline_that_cannot_be_met_is_an_error(monkeypatch):
     monkeypatch.setattr(cpu, "_native", lambda: cpu.Machine("x86_64", "old", "+sse2,-avx2"))
-    for name, words in ("x86-64-v3", r"\(old\) cannot run code for x86-64-v3"), ("pentium", "not a baseline"):
+    for name, words in (
+        ("x86-64-v3", r"\(old\) cannot run code for x86-64-v3"),
+        ("pentium", "COMPILEFARM_CPU: .* is not a choice"),
+    ):
         monkeypatch.setenv("COMPILEFARM_CPU", name)
         with pytest.raises((RuntimeError, ValueError), match=words):
             cpu.baseline.__wrapped__()

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from tracers import sign as sign
+from tracers import signers as signers
 
 x = np.array([1, 2, 3], np.float32)
 _compiles = []
@@ -52,14 +53,6 @@ def no_jax_compiles():
     count = len(_compiles)
     yield
     assert len(_compiles) == count, "JAX compiled something in this process"
-
-
-def signers(log="tracers"):
-    try:
-        with open(log) as file:
-            return [int(line) for line in file]
-    except FileNotFoundError:
-        return []
 
 
 def need_nnx():

@@ -25,7 +25,9 @@ class DaskProcesses:
         folder.mkdir(exist_ok=True)
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("COMPILEFARM_")}
         own = {"COMPILEFARM_CACHE": str(folder / "cache"), "JAX_PLATFORMS": "cpu", "MACHINE": name}
-        own["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")]))
+        own["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [str(folder / "site"), os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
+        )
         with open(folder / "log", "w") as log:
             self.processes[name] = psutil.Popen(
                 [sys.executable, "-m", "dask", *map(str, arguments), "--host", "127.0.0.1", "--no-dashboard"],

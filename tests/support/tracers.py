@@ -25,3 +25,11 @@ def start(*command):
 
 def exists(path):
     return os.path.exists(path)
+
+
+def signers(log="tracers"):
+    try:
+        with open(log) as file:
+            return [int(line) for line in file]
+    except FileNotFoundError:
+        return []

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-from pathlib import PurePosixPath
 
 from .._settings import settings
 from .._unmocked import open, os
@@ -20,10 +19,8 @@ def _groups(controller: str, proc: str, mount: str) -> list[str]:
         for line in _text(proc).splitlines():
             _, controllers, group = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                path = PurePosixPath(group.lstrip("/"))
-                folders += [
-                    os.path.join(mount, controller if controllers else "", part) for part in (path, *path.parents)
-                ]
+                parts = [controller if controllers else "", *filter(None, group.split("/"))]
+                folders += [os.path.join(mount, *parts[:depth]) for depth in range(len(parts), 0, -1)]
     return [folder for folder in folders if os.path.isdir(folder)]
 
 

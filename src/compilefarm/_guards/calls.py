@@ -5,7 +5,6 @@ import importlib.machinery
 import os
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
 from .. import _libraries as libraries
@@ -13,7 +12,7 @@ from .._fingerprint import packages, recipes
 from .._fingerprint.graph import DOCS, FILES, LINES, MODULES, ORDER, REDUCERS
 from .._reasons import Code, Reason
 from . import order
-from .flow import Flow
+from .callers import place_of
 
 _SYSTEM = f"{os.name}."
 _DESCRIPTORS = (
@@ -118,43 +117,3 @@ def objection_to(code: types.CodeType, namespace: dict[str, Any], home: str | No
         return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` uses {min(asks)}")
     deed = order.uses_a_hash(code, namespace) if home else order.process_dependence(code, namespace)
     return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` {deed}") if deed else None
-
-
-def callee(frame: types.FrameType) -> Any:
-    """The name by which a frame is calling something."""
-    flow = Flow(frame.f_code)
-    at = flow.callee(
-        next(at for at, step in enumerate(flow.steps) if step.offset >= frame.f_lasti and step.op[:4] == "CALL")
-    )
-    return at and flow.steps[at].value
-
-
-def place_of(code: types.CodeType, line: int | None) -> str:
-    return f"{code.co_filename.rpartition('/')[2]}:{line}"
-
-
-def frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def responsible(start: types.FrameType, is_call: bool) -> types.FrameType | None:
-    """The frame outside the standard library that something is done for, or None if it is trusted.
-
-    The native calls that JAX and NumPy make, and a few of the standard library's modules, count as trusted too.
-    """
-    for frame in frames(start):
-        home = packages.installed_home(frame.f_globals)
-        if home is None:  # Code that the standard library writes, such as a dataclass's, has a namespace of its own.
-            return frame
-        if f"{home}:{frame.f_code.co_qualname}" in libraries.HARMLESS or packages.is_trusted(home):
-            return None
-        if home.partition(".")[0] not in sys.stdlib_module_names:
-            if libraries.has_its_calls_watched(home):
-                return frame
-            if is_call:
-                return None
-        elif is_call and libraries.is_self_contained(home) and frame.f_code.co_name != "run":
-            return None
-    return start  # A thread that runs only the standard library was started for the trace.

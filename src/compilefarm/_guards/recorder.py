@@ -19,31 +19,15 @@ from .. import _libraries as libraries
 from .._files import working_folder
 from .._fingerprint import makers, packages
 from .._fingerprint.walk import Fingerprint
-from .._jax import context
 from .._reasons import Code, Fallback, Reason
-from . import calls, confinement, monitor, order
-from .calls import frames
+from . import callers, calls, confinement, monitor, order, proxies
+from .callers import frames
 from .guard import UNREADABLE, Guard
 from .outside import QUERIES, observe
 from .state_recorder import StateRecorder
 
 Record = dict[tuple[str, str], str]  # Digests, by kind and subject.
 
-# Reads on behalf of these never shape a program: they are for a message, or they start a backend.
-_BYSTANDERS = ("traceback", "warnings", "_py_warnings", "logging", "tempfile", *context.HOUSEKEEPING_MODULES)
-# Installed code uses these for its messages. The user's may use them for anything.
-_FETCH_SOURCE = ("linecache", "inspect")
-_ONLY_ASKS_IF_THERE = (
-    "exists",
-    "lexists",
-    "isfile",
-    "isdir",
-    "islink",
-    "is_file",
-    "is_dir",
-    "realpath",
-    "_joinrealpath",
-)
 _UNSEEN = {
     **dict.fromkeys(["subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"], "runs a program"),
     "socket.connect": "uses the network",
@@ -57,60 +41,6 @@ _WATCHED = frozenset(("open", "os.listdir", *_UNSEEN, *_EFFECTS))
 
 class Stopped(BaseException):
     """Ends a trace that has been refused. No `except Exception` catches it."""
-
-
-class _Entropy(int):
-    """Random bits for NumPy to seed a generator with. `RandomState(seed)` asks for some too, and drops them at once."""
-
-    on_dropped: Callable[[], None]
-
-    def __del__(self) -> None:
-        self.on_dropped()
-
-
-class _Arguments(list[str]):
-    """`sys.argv`, in a class whose methods can be wrapped."""
-
-
-class _Entry:
-    """A `DirEntry`, whose own methods cannot be wrapped."""
-
-    def __init__(self, entry: Any) -> None:
-        self._entry = entry
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._entry, name)
-
-    def __fspath__(self) -> Any:
-        return self._entry.path
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self._entry.path, follow_symlinks=follow_symlinks)
-
-
-class _Listing(contextlib.closing):  # type: ignore[type-arg]
-    def __init__(self, listing: Any) -> None:
-        super().__init__(listing)
-        self.close = listing.close
-
-    def __enter__(self) -> Any:
-        return self
-
-    def __iter__(self) -> Any:
-        return self
-
-    def __next__(self) -> _Entry:
-        return _Entry(next(self.thing))  # type: ignore[attr-defined]
-
-
-class _Stream:
-    def __init__(self, stream: Any, before: Callable[[], None]) -> None:
-        self._stream, self._before = stream, before
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("write", "writelines", "buffer"):
-            self._before()
-        return getattr(self._stream, name)
 
 
 class Recorder:
@@ -185,7 +115,7 @@ class Recorder:
             wrap(type(os.environ), "__iter__", lambda _: self._read("environment", ""))
             wrap(os, "access", lambda path, *_, **options: self._read_path("access", path, **options))
             wrap(os, "readlink", lambda path, **options: self._read_path("link", path, **options))
-            wrap(os, "scandir", lambda path=".": self._read_path("entries", path), _Listing)
+            wrap(os, "scandir", lambda path=".": self._read_path("entries", path), proxies.Listing)
             wrap(os, "open", lambda *_, dir_fd=None, **__: self._read_path("", None, dir_fd=dir_fd))
             wrap(os, "stat", self._stat)
             wrap(os, "lstat", self._stat)
@@ -198,11 +128,11 @@ class Recorder:
             for method in "setLevel", "addHandler", "removeHandler":
                 wrap(logging.Logger, method, self._configure_logging)
             put(np.random.bit_generator, "randbits", self._entropy)
-            put(sys, "argv", _Arguments(sys.argv))
-            wrap(_Arguments, "__getitem__", lambda *_: self._read("argv", ""))
-            wrap(_Arguments, "__iter__", lambda *_: self._read("argv", ""))
+            put(sys, "argv", proxies.Arguments(sys.argv))
+            wrap(proxies.Arguments, "__getitem__", lambda *_: self._read("argv", ""))
+            wrap(proxies.Arguments, "__iter__", lambda *_: self._read("argv", ""))
             for stream in "stdout", "stderr":
-                put(sys, stream, _Stream(getattr(sys, stream), self._speak))
+                put(sys, stream, proxies.Stream(getattr(sys, stream), self._speak))
             self._variables_written: set[str] = set()
             self._folder, self._is_silent, self._recording = working_folder(), is_silent, True
             undo.callback(setattr, self, "_recording", False)
@@ -245,7 +175,7 @@ class Recorder:
             is_read = args[2] & _ACCESS != os.O_WRONLY and not args[2] & (os.O_TRUNC | os.O_EXCL)
             if is_read and not isinstance(args[0], int):
                 self._read_path("file", args[0])
-        elif _reader(sys._getframe(2)):
+        elif callers.reader_of(sys._getframe(2)):
             self._untracked(_UNSEEN[event], sys._getframe(2)) if event in _UNSEEN else self._speak()
 
     def _speak(self) -> None:
@@ -265,10 +195,12 @@ class Recorder:
     def _untracked(self, deed: str, start: FrameType, is_call: bool = False) -> None:
         """Refuse the trace, unless it is trusted code that does this, or a call for JAX's own books."""
         with self._unwatched():
-            frame = calls.responsible(next(each for each in frames(start) if each.f_globals is not globals()), is_call)
+            frame = callers.responsible(
+                next(each for each in frames(start) if each.f_globals is not globals()), is_call
+            )
         if frame:
             self.is_spoilt = True
-            self._stop(Reason(Code.UNREPEATABLE, f"tracing {deed}", calls.place_of(frame.f_code, frame.f_lineno)))
+            self._stop(Reason(Code.UNREPEATABLE, f"tracing {deed}", callers.place_of(frame.f_code, frame.f_lineno)))
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
@@ -324,10 +256,10 @@ class Recorder:
 
     def _entropy(self, bits: int) -> int:
         frame, objection = sys._getframe(1), self.objection
-        entropy, instruction = _Entropy(int.from_bytes(os.urandom(bits // 8))), frame.f_lasti
+        entropy, instruction = proxies.Entropy(int.from_bytes(os.urandom(bits // 8))), frame.f_lasti
 
         def dropped() -> None:
-            if frame.f_lasti == instruction and calls.callee(frame) == "RandomState":
+            if frame.f_lasti == instruction and callers.callee(frame) == "RandomState":
                 self.objection, self.is_spoilt = objection, was_spoilt
 
         entropy.on_dropped, was_spoilt = dropped, self.is_spoilt
@@ -352,11 +284,8 @@ class Recorder:
                 self.objection = Reason(Code.PROCESS_DEPENDENT, f"`{frame.f_code.co_qualname}` {order.ITERATES_A_SET}")
 
     def _stat(self, path: Any, *args: Any, **options: Any) -> None:
-        callers = [frame.f_code.co_name for frame, _ in zip(frames(sys._getframe(2)), range(2), strict=False)]
         if not isinstance(path, int):
-            self._read_path(
-                "exists" if any(name in _ONLY_ASKS_IF_THERE for name in callers) else "stat", path, **options
-            )
+            self._read_path("exists" if callers.only_asks_if_there(sys._getframe(2)) else "stat", path, **options)
 
     def _read_variable(self, name: Any) -> None:
         if name not in self._variables_written:
@@ -379,7 +308,7 @@ class Recorder:
         if not level and name in sys.modules and packages.is_installed(name):
             self._note(self.by_users_code, "module", packages.root(name))
             with self._unwatched(), self._lock:
-                if self._thread.pauses == 1 and calls.responsible(sys._getframe(3), True):
+                if self._thread.pauses == 1 and callers.responsible(sys._getframe(3), True):
                     self.state.note_value(sys.modules[name])
 
     def _importing(self, find_and_load: Any) -> Any:
@@ -422,10 +351,10 @@ class Recorder:
             self._note(self.by_users_code, "module", name)
 
     def _read_path(self, kind: str, path: Any, dir_fd: int | None = None, **_: Any) -> None:
-        if self._thread.is_busy or (self._thread.pauses and _is_listing_distributions()):
+        if self._thread.is_busy or (self._thread.pauses and callers.is_listing_distributions()):
             return
         with self._unwatched():
-            if not _reader(sys._getframe(1)):  # JAX looks at thousands of paths for its tracebacks.
+            if not callers.reader_of(sys._getframe(1)):  # JAX looks at thousands of paths for its tracebacks.
                 return
         if dir_fd is not None or isinstance(path, int):
             self._untracked("reads through a folder's descriptor", sys._getframe(1))
@@ -446,7 +375,7 @@ class Recorder:
         if self._thread.is_busy or not isinstance(name, str | bytes):
             return
         with self._unwatched():
-            reader = _reader(sys._getframe(1))
+            reader = callers.reader_of(sys._getframe(1))
             # NumPy reads files for the user. It keeps no cache of them, and asks for the folder only for downloads.
             if reader and not (reader.startswith("numpy.") and kind == "cwd"):
                 is_shared = packages.is_installed(reader) and not reader.startswith("numpy.")
@@ -472,30 +401,3 @@ def _keeping_filters() -> Iterator[None]:
         yield
     finally:
         warnings.filters[:] = filters  # type: ignore[index]
-
-
-def _is_listing_distributions() -> bool:
-    """NumPy looks up its own metadata when SciPy imports it, and that searches every folder on the path."""
-    return any(frame.f_globals.get("__name__") == "importlib.metadata" for frame in frames(sys._getframe()))
-
-
-def _reader(start: FrameType) -> str | None:
-    """The innermost module outside the standard library that a read is for, or None if the read cannot matter."""
-    reader, is_for_source = None, False
-    for frame in frames(start):
-        module = str(frame.f_globals.get("__name__"))
-        if module in (__name__, monitor.__name__, confinement.__name__):
-            continue
-        if frame.f_code.co_name == "_find_and_load_unlocked" and reader is None:  # The module is a dependency itself.
-            return None
-        if packages.installed_home(frame.f_globals) is None and not module.startswith("importlib._bootstrap"):
-            return reader or "__main__"
-        if module.startswith("compilefarm."):  # Our own frames are the outermost, unless we are the one who reads.
-            return reader
-        is_for_source |= module in _FETCH_SOURCE
-        is_library = module.partition(".")[0] not in sys.stdlib_module_names
-        if module.startswith(_BYSTANDERS) or (is_for_source and is_library):
-            return None
-        if reader is None and is_library:
-            reader = module
-    return reader or "__main__"  # A thread that runs only the standard library was started for the trace.

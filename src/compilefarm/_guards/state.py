@@ -23,6 +23,7 @@ from .state_graph import Reading, StateGraph
 # A class's members have two guards between them. Its code counts only if some of it runs.
 DATA, CODE = "<data>", "<code>"
 ABSENT = Reading("")
+_LAZY = Reading("lazy")  # A `lazy import` that nothing has used. It will give what it gave the other process.
 
 
 def _find(module: str, path: str) -> tuple[Any, Any]:
@@ -87,6 +88,8 @@ class View:
             owner, members = _find(module, path)
             if (members := self._copies.get((module, path)) or members) is None:
                 return None
+            if type(members.get(name)).__name__ == "lazy_import":
+                return _LAZY
             if libraries.is_core(package):
                 readings[kind, subject] = self._outline(package, members, owner if path else None, name)
             else:
@@ -164,6 +167,8 @@ class View:
 def difference(subject: str, recorded: str, found: Reading) -> list[list[Any]] | None:
     """None if a guard holds. If it fails only by entries that a registry has here, their keys. Otherwise []."""
     theirs = Reading.parse(recorded)
+    if _LAZY in (theirs, found):
+        return None
     if theirs.digest != found.digest:
         return None if _may_come_later(subject, theirs.digest, found.digest) else []
     if any(found.entries.get(label, text) != text for label, text in theirs.entries.items()):

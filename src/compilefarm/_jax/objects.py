@@ -38,10 +38,6 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
-def data_of(array: Any) -> Any:
-    return array._base_array if is_keys(array) else array
-
-
 def is_keys(value: Any) -> bool:
     return isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
 
