@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, cast
 
@@ -66,9 +66,14 @@ class KeepOurModules:
     """pyfakefs and `mock.patch.dict(sys.modules)` drop what was imported during a test. Ours must not be made twice."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if target or not name.startswith("compilefarm."):
+            return None
         parent, _, leaf = name.rpartition(".")
-        kept = name.startswith("compilefarm.") and not target and vars(sys.modules[parent]).get(leaf)
-        return ModuleSpec(name, cast(Any, self), loader_state=kept) if getattr(kept, "__name__", "") == name else None
+        if getattr(kept := vars(sys.modules[parent]).get(leaf), "__name__", "") == name:
+            return ModuleSpec(name, cast(Any, self), loader_state=kept)
+        return PathFinder.find_spec(
+            name, path
+        )  # Pytest's own finder would rewrite it, through a test's mock of `open`.
 
     def create_module(self, spec: ModuleSpec) -> Any:
         return spec.loader_state

@@ -389,7 +389,10 @@ class Recorder:
             return
         with self._unwatched():
             found = observe(kind, os.path.join(folder, subject) if folder else subject)
-        if record.setdefault((kind, subject), found) != found or found == UNREADABLE:
+        is_unsteady = record.setdefault((kind, subject), found) != found
+        if is_unsteady and not self._is_silent:  # This answer is as good as the caller's would be, but only this once.
+            record[kind, subject] = "unsteady"
+        elif is_unsteady or found == UNREADABLE:
             self._untracked(f"reads {subject}, which does not stay the same", sys._getframe(1))
 
 

@@ -45,9 +45,13 @@ class Stack:
         return Stack, (self._inner,)
 
 
+def _is_a_frame(value: Any) -> bool:
+    return type(value) is str and value.startswith('  File "')
+
+
 def is_a_stack(value: Any) -> bool:
-    if type(value) is list and value and type(value[0]) is str:
-        return value[0].startswith('  File "') and all(type(item) in (str, bytes) for item in value)
+    if type(value) is list and value:  # It holds frames, and the marks of jits.
+        return any(map(_is_a_frame, value)) and all(type(item) is bytes or _is_a_frame(item) for item in value)
     return type(value) is Stack
 
 

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from .. import _libraries as libraries
 from .._errors import ignoring_errors
 from .._fingerprint import recipes, wrappers
 from .._fingerprint.graph import Graph
 from .._fingerprint.target import program_key
 from .._fingerprint.walk import fingerprint
 from .._guards.copies import CopyGraph
-from .._jax import context, program
+from .._jax import context, objects, program
 from .._jax.executable import CallingConvention
 from .._jax.program import Lowering
 from .._jax.signature import Signature
@@ -65,6 +66,15 @@ def new_object_in(tree: Any, known: Sequence[Any]) -> Reason | None:
             return None
         if pickler.loads(pickler.dumps(tree, known=known), UnpickleContext(may_make_classes=False), known) == tree:
             return None
-    suspects = [each for each in copied or () if callable(each) or not recipes.overrides(type(each), "__eq__")]
+    foreign = [each for each in copied or () if callable(each) or recipes.is_python_class(type(each))]
+    suspects = [
+        each
+        for each in foreign
+        if not libraries.is_core(type(each).__module__) and not recipes.overrides(type(each), "__eq__")
+    ]
+    if not suspects and any(
+        map(objects.is_traceback, copied or ())
+    ):  # checkify's errors. No two of those match anyway.
+        return None
     culprit = suspects[0] if suspects else tree
     return Reason(Code.NEW_OBJECT, getattr(culprit, "__qualname__", None) or f"a {type(culprit).__qualname__}")
