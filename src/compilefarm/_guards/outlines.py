@@ -25,12 +25,16 @@ class _Lookups:
 
     def __init__(self) -> None:
         self._tables, self._keys, self._values = list[Any](), list[Any](), list[Any]()
+        self._known: set[tuple[int, Any]] = set()
 
     def get(self, table: dict[Any, Any], key: Any) -> Any:
-        self._tables.append(table)
-        self._keys.append(key)
-        self._values.append(table.get(key))
-        return self._values[-1]
+        value = table.get(key)
+        if (id(table), key) not in self._known:
+            self._known.add((id(table), key))
+            self._tables.append(table)
+            self._keys.append(key)
+            self._values.append(value)
+        return value
 
     def are_current(self) -> bool:
         return all(map(operator.is_, map(dict.get, self._tables, self._keys), self._values))
@@ -38,19 +42,20 @@ class _Lookups:
 
 class Outliner:
     def __init__(self) -> None:
-        self.watched: list[Any] = []  # All that it has looked into whole.
+        self.watched: list[Any] = []  # What it has looked into whole, since it last remembered.
         self._made: dict[int, tuple[str, Any]] = {}
-        self._count, self._contents = 0, list[Any]()
+        self._distinct, self._contents = dict[int, Any](), list[Any]()
         self._lookups = _Lookups()
 
     def remember(self) -> None:
         """Call this after making outlines, before anything can change."""
-        self._contents += gc.get_referents(*self.watched[self._count :])
-        self._count = len(self.watched)
+        new = [self._distinct.setdefault(id(each), each) for each in self.watched if id(each) not in self._distinct]
+        self._contents += gc.get_referents(*new)
+        self.watched.clear()
 
     def is_current(self) -> bool:
         try:
-            return self._lookups.are_current() and gc.get_referents(*self.watched[: self._count]) == self._contents
+            return self._lookups.are_current() and gc.get_referents(*self._distinct.values()) == self._contents
         except (TypeError, ValueError):  # Comparing an array with what it replaced.
             return False
 
