@@ -22,9 +22,9 @@ _PASSING = tuple(f"{__package__}.{name}" for name in ("confinement", "monitor", 
 def callee(frame: types.FrameType) -> Any:
     """The name by which a frame is calling something."""
     flow = Flow(frame.f_code)
-    at = flow.callee(
-        next(at for at, step in enumerate(flow.steps) if step.offset >= frame.f_lasti and step.op[:4] == "CALL")
-    )
+    last = max(at for at, step in enumerate(flow.steps) if step.offset <= frame.f_lasti)
+    call = next((at for at, step in enumerate(flow.steps) if at >= last and step.op.startswith("CALL")), None)
+    at = call and flow.callee(call)
     return at and flow.steps[at].value
 
 

@@ -16,6 +16,7 @@ import signal
 import struct
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -95,14 +96,21 @@ def importing(name: str, work: Callable[[], Any]) -> Any:
 def restrict_this_thread() -> None:
     """And the threads and processes that it starts. It does nothing where the kernel has no Landlock."""
     if (ruleset := _ruleset()) is not None:
-        libc = ctypes.CDLL(None)
+        libc = _libc()
         libc.prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         libc.syscall(_RESTRICT_SELF, ruleset, 0)
 
 
 @functools.cache
+def _libc() -> Any:
+    """Its functions are looked up at once, since a trace that runs the Python code of ctypes may be refused."""
+    libc = ctypes.CDLL(None)
+    return types.SimpleNamespace(prctl=libc.prctl, syscall=libc.syscall)
+
+
+@functools.cache
 def _ruleset() -> int | None:
-    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    libc = _libc() if sys.platform == "linux" else None
     if not libc or (version := libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1)) < 1:
         return None
     changes = _CHANGES[min(version, 3)]
