@@ -234,6 +234,8 @@ def installed_name(value: Any) -> Name | None:
         return known[1]
     try:
         module, path = value.__module__, getattr(value, "__qualname__", None) or value.__name__
+        if module in sys.stdlib_module_names and not _has(module, path):  # Asking for a deprecated name would warn.
+            return None
         if module in sys.modules and "<" not in path and is_installed(module) and lookup(module, path) is value:
             if any(map(is_users_function, layers(value))):
                 return None
@@ -244,6 +246,10 @@ def installed_name(value: Any) -> Name | None:
     except Exception:  # Asking a proxy for its name may raise anything.
         log_ignored("naming a callable")
     return None
+
+
+def _has(module: str, path: str) -> bool:
+    return module in sys.modules and path.partition(".")[0] in namespace(sys.modules[module])
 
 
 def layers(value: Any) -> list[Any]:
