@@ -118,7 +118,10 @@ STUCK = """
 
 
 def test_exit_says_what_it_waits_for_and_gives_up(box):
-    assert "finishing 1 key(s) for the next run" in box.script(STUCK).run(python=AUTO).stderr
+    assert (
+        "key(s) for the next run. Ctrl-C skips this."
+        in box.script(STUCK).start(python=AUTO).communicate(timeout=300)[1]
+    )
 
 
 def test_ctrl_c_skips_the_wait_at_exit(box):

@@ -1,7 +1,10 @@
 """What no guard can cover has a function traced in every run, and the reason says where it is."""
 
+import colorsys
 import datetime
+import decimal
 import functools
+import importlib
 import inspect
 import logging
 import os
@@ -14,7 +17,9 @@ import time
 import uuid
 import warnings
 import weakref
+from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from checks import routes, x
@@ -36,6 +41,12 @@ UNTRACKED = {
     "sys.exc_info": lambda: sys.exc_info(),
     "weakref.finalize": lambda: weakref.finalize(np.ones(1), int),
     "NumPy for the time": lambda: np.datetime64("now"),
+    "sys.audit": lambda: sys.audit("read"),
+    "record_event": lambda: jax.monitoring.record_event("/traced"),
+    "cache_clear": lambda: functools.cache(int).cache_clear(),
+    "ndarray.resize": lambda: np.ones(1).resize(2),
+    "importlib.reload": lambda: importlib.reload(colorsys),
+    "logs a record": lambda: logging.getLogger("nobody's").error("traced"),
     "configures logging": lambda: logging.getLogger("nobody's").setLevel(logging.NOTSET),
 }
 REPEATABLE = {
@@ -69,6 +80,63 @@ def test_a_program_that_tracing_runs_is_run_once(farm):
     farm.compile_all(calling(lambda: os.system("echo ran >> log")), (x,))
     with open("log") as log:
         assert log.read() == "ran\n"
+
+
+def test_a_file_that_tracing_writes_is_written_in_every_run(farm):
+    for _ in range(2):
+        function = farm.compile_all(calling(lambda: Path("summary").write_text("shapes")), (x,))
+        assert Path("summary").read_text() == "shapes"
+        Path("summary").unlink()
+    assert "the file that tracing writes at test_untracked.py" in function.reports[0].reason
+
+
+def test_a_file_that_tracing_flushes_is_flushed(farm):
+    with open("rows", "w") as rows:
+        rows.write("3")
+        assert farm.compile_all(lambda a: (rows.flush(), a * len(Path("rows").read_text()))[1], (x,))(x)[0] == 1
+
+
+def test_a_lock_that_tracing_takes_is_taken(farm):
+    lock = threading.Lock()
+    function = lambda a: a * (1 + lock.acquire(blocking=False))  # noqa: E731
+    assert [farm.compile_all(function, (x,))(x)[0] for _ in range(2)] == [2, 1]
+
+
+def test_an_error_that_nothing_catches_reaches_the_programs_hook(farm, monkeypatch):
+    lost, failing = [], type("Failing", (), {"__del__": lambda _: 1 / 0})
+    monkeypatch.setattr(sys, "unraisablehook", lambda error: lost.append(error.exc_type))
+    farm.compile_all(calling(lambda: bool(failing())), (x,))
+    assert lost == [ZeroDivisionError]
+
+
+def test_a_decimal_flag_that_tracing_raises_is_raised(farm):
+    with decimal.localcontext() as context:
+        context.clear_flags()
+        farm.compile_all(calling(lambda: decimal.Decimal(1) / 3), (x,))
+        assert context.flags[decimal.Inexact]
+
+
+@pytest.mark.parametrize(
+    "read, write, changed",
+    [(np.getbufsize, np.setbufsize, 16), (sys.get_int_max_str_digits, sys.set_int_max_str_digits, 0)],
+)
+def test_a_setting_in_native_code_is_part_of_the_key(farm, read, write, changed):
+    usual = read()
+    farm.compile_all(calling(int), (x,))
+    try:
+        write(changed)
+        assert routes(farm.compile_all(calling(int), (x,))) == ["retraced"]
+    finally:
+        write(usual)
+
+
+def test_a_module_counts_with_its_class(farm, monkeypatch):
+    class Overridden(type(colorsys)):
+        ONE_THIRD = property(lambda _: 3.0)
+
+    assert farm.compile_all(lambda a: a * colorsys.ONE_THIRD, (x,))(x)[0] < 1
+    monkeypatch.setattr(colorsys, "__class__", Overridden)
+    assert farm.compile_all(lambda a: a * colorsys.ONE_THIRD, (x,))(x)[0] == 3
 
 
 def test_a_warning_filter_that_tracing_adds_is_added_here(farm):

@@ -1,6 +1,7 @@
 """A folder and a cache of a test's own, in which it runs programs as a user would."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -81,6 +82,8 @@ def finished(process, status=0, input=None):
     finally:
         process.kill()
     assert process.returncode == status, f"status {process.returncode}\n{stdout[-3000:]}\n{stderr[-6000:]}"
+    # Whether exit waits long enough to say so depends on the machine's speed.
+    stderr = re.sub(r"compilefarm: .* Ctrl-C skips this\.\n", "", stderr)
     return subprocess.CompletedProcess(process.args, status, stdout, stderr)
 
 

@@ -161,7 +161,7 @@ class Graph:
                 node.package = binding.name
         elif binding.passed_through:
             node.package = packages.installed_home(packages.namespace(binding.value))
-            node.add("module", node.package)
+            node.add("module", node.package, *packages.users_class_of(binding.value))
         else:
             node.add("variable", _unordered(binding.value) if binding.unordered else binding.value)
 
@@ -191,6 +191,7 @@ class Graph:
         node.package = packages.installed_home(namespace)
         self.installed += [module] * bool(node.package)
         node.add("module", node.package, *(() if node.package else self.bindings.of_namespace(namespace)))
+        node.add(*packages.users_class_of(module))
 
     def _installed(self, node: Node, value: Any, name: packages.Name) -> None:
         node.package, node.tracked = name[0], False
@@ -287,6 +288,7 @@ class Graph:
     def _recipe(self, node: Node, value: Any) -> recipes.Recipe:
         """It also covers what an installed class's pickling hooks leave out."""
         recipe = recipes.whole_recipe(value)
+        recipes.require_unlocked(value)
         if isinstance(value, np.ndarray):  # A masked array's pickle does not say whether its mask is hard.
             node.add(getattr(value, "hardmask", None))
         if recipe[0] is makers.blank:

@@ -113,7 +113,12 @@ def standard_stream(name: str) -> Any:
 
 
 class Sink(io.StringIO):
-    """Stands for a file that is open for writing. If tracing writes to it, the job is traced where the file is."""
+    """Stands for a file that is open for writing. If tracing uses it, the job is traced where the file is."""
+
+    def _note_use(self, *_: Any) -> Any:
+        return self.write("used")
+
+    flush = tell = seek = truncate = fileno = close = _note_use
 
 
 def lock(reentrant: bool) -> Any:

@@ -198,6 +198,11 @@ def _is_standard(path: str) -> bool:
     return path.startswith(_STANDARD_LIBRARY) and not path.removeprefix(_STANDARD_LIBRARY).startswith(_SITE_FOLDERS)
 
 
+def users_class_of(module: ModuleType) -> tuple[type, ...]:
+    """A module can be given a class, whose properties then hide its variables."""
+    return () if type(module) is ModuleType or installed_name(type(module)) else (type(module),)
+
+
 def module_of(globals_: dict[str, Any]) -> str | None:
     """The imported module whose namespace this is, if any."""
     name = globals_.get("__name__")

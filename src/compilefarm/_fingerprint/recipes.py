@@ -33,6 +33,7 @@ _VALUES = (tuple, frozenset, str, bytes, int, float, complex)
 _CONTAINERS = (list, set, dict, collections.OrderedDict)
 _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
 _MADE_BY_READING = ("__annotations__", "__annotations_cache__", "__annotate_func__")
+_LOCK = type(threading.Lock())
 _SINGLE_DISPATCH = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 
 
@@ -179,6 +180,11 @@ def whole_recipe(value: Any) -> Recipe:
         and type(held) is not weakref.ref
     }
     return (maker, arguments, (state, setter, dropped), items, pairs, makers.set_state) if dropped else found
+
+
+def require_unlocked(value: Any) -> None:
+    if type(value) is _LOCK and value.locked():
+        raise TypeError("it is held, and a copy would not be")
 
 
 def overrides(kind: type, name: str) -> bool:

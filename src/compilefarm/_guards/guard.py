@@ -14,6 +14,7 @@ _KINDS = {
     "environment": "the environment",
     "file": "the file {}",
     "installed file": "the installed file {}",
+    "written": "the file that tracing writes at {}",
     "exists": "the existence of {}",
     "access": "the permissions of {}",
     "stat": "the size or time of {}",

@@ -58,7 +58,9 @@ def _module(name: str) -> Any:
     if spec is None:
         return "imported" if is_imported else "absent"
     read = getattr(spec.loader, "get_data", None)
-    return loader, digest(read(spec.origin)) if read and spec.has_location else None
+    return loader, digest(read(spec.origin)) if read and spec.has_location else [
+        *(spec.submodule_search_locations or ())
+    ]
 
 
 def _level(name: str) -> tuple[int, bool, int]:
@@ -83,6 +85,7 @@ _OBSERVERS: dict[str, Callable[[str], Any]] = {
     "environment": lambda _: sorted(os.environ.items()),
     "file": _file,
     "installed file": _installed_file,
+    "written": lambda _: None,
     "exists": _exists,
     "access": lambda path: [os.access(path, how) for how in (os.F_OK, os.R_OK, os.W_OK, os.X_OK)],
     "stat": lambda path: [

@@ -124,9 +124,11 @@ class Recorder:
             wrap(logging, "getLogger", lambda name=None: self._read_level(name, only_for_users=True))
             wrap(logging.Logger, "isEnabledFor", lambda logger, _: self._read_level(logger.name))
             wrap(logging.Logger, "getEffectiveLevel", lambda logger: self._read_level(logger.name))
-            wrap(logging.Logger, "handle", lambda *_: self._speak())
+            wrap(logging.Logger, "handle", self._log)
             for method in "setLevel", "addHandler", "removeHandler":
                 wrap(logging.Logger, method, self._configure_logging)
+            put(sys, "unraisablehook", self._note_lost_error)
+            put(threading, "excepthook", self._note_lost_error)
             put(np.random.bit_generator, "randbits", self._entropy)
             put(sys, "argv", proxies.Arguments(sys.argv))
             wrap(proxies.Arguments, "__getitem__", lambda *_: self._read("argv", ""))
@@ -171,18 +173,37 @@ class Recorder:
         elif event == "open":
             is_write = args[2] & _ACCESS != os.O_RDONLY
             if is_write and not isinstance(args[0], int):
-                self._speak()
+                self._write_file(sys._getframe(2))
             is_read = args[2] & _ACCESS != os.O_WRONLY and not args[2] & (os.O_TRUNC | os.O_EXCL)
             if is_read and not isinstance(args[0], int):
                 self._read_path("file", args[0])
         elif callers.reader_of(sys._getframe(2)):
-            self._untracked(_UNSEEN[event], sys._getframe(2)) if event in _UNSEEN else self._speak()
+            self._untracked(_UNSEEN[event], sys._getframe(2)) if event in _UNSEEN else self._write_file(
+                sys._getframe(2)
+            )
 
     def _speak(self) -> None:
         if not self._thread.is_busy and not self._thread.pauses:
             self.speaks = True
             if self._is_silent:
                 self._stop(Reason(Code.SPEAKS))
+
+    def _write_file(self, start: FrameType) -> None:
+        """A hit would lose the file, so the trace gets a guard that never holds. Its answer serves this once."""
+        self._speak()
+        if not self._thread.is_busy and not self._thread.pauses and (frame := self._responsible(start, False)):
+            self.by_users_code["written", callers.place_of(frame.f_code, frame.f_lineno)] = "never"
+
+    def _log(self, *_: Any) -> None:
+        """Only the caller has the program's handlers."""
+        self._speak()
+        if not self._thread.is_busy and not self._thread.pauses:
+            outside = (each for each in frames(sys._getframe(2)) if each.f_globals is not vars(logging))
+            self._untracked("logs a record", next(outside), True)
+
+    def _note_lost_error(self, lost: Any) -> None:
+        """One in a `__del__` or a thread, which goes to the program's hook."""
+        self.objection = self.objection or Reason(Code.SIDE_EFFECTS, f"nothing catches a {lost.exc_type.__name__}")
 
     def _configure_logging(self, *_: Any, **__: Any) -> None:
         if not self._thread.is_busy and not self._thread.pauses:
@@ -194,13 +215,13 @@ class Recorder:
 
     def _untracked(self, deed: str, start: FrameType, is_call: bool = False) -> None:
         """Refuse the trace, unless it is trusted code that does this, or a call for JAX's own books."""
-        with self._unwatched():
-            frame = callers.responsible(
-                next(each for each in frames(start) if each.f_globals is not globals()), is_call
-            )
-        if frame:
+        if frame := self._responsible(start, is_call):
             self.is_spoilt = True
             self._stop(Reason(Code.UNREPEATABLE, f"tracing {deed}", callers.place_of(frame.f_code, frame.f_lineno)))
+
+    def _responsible(self, start: FrameType, is_call: bool) -> FrameType | None:
+        with self._unwatched():
+            return callers.responsible(next(each for each in frames(start) if each.f_globals is not globals()), is_call)
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
@@ -241,9 +262,11 @@ class Recorder:
             if frame.f_locals.get("a") is None:
                 self._untracked("makes a random.Random with no seed", frame, True)
         elif name in _WRITES_TO_A_FILE:
-            self._speak()
+            self._write_file(frame)
         elif name is None or libraries.is_pure(name):
             return True
+        elif name == "sys.audit" and str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
+            pass  # It only announces a read, which has a guard of its own.
         elif name == "os.getcwd":
             self._read("cwd", "")
         elif name in QUERIES:

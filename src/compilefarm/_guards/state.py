@@ -128,7 +128,11 @@ class View:
         elif name not in members or name in libraries.bookkeeping(package):
             reading = ABSENT
         elif isinstance(members[name], types.ModuleType):
-            reading = Reading(f"module {packages.installed_home(packages.namespace(members[name]))}")
+            home, classes = (
+                packages.installed_home(packages.namespace(members[name])),
+                packages.users_class_of(members[name]),
+            )
+            reading = Reading(" ".join(["module", str(home), *map(recipes.type_name, classes)]))
         else:
             reading = graph.read(graph.member(name, members[name], kind == "memo table"), members)
         self.outliner.remember()

@@ -260,6 +260,7 @@ class StateGraph(Graph):
 
     def _recipe(self, node: Node, value: Any) -> recipes.Recipe:
         kind, recipe = type(value), recipes.whole_recipe(value)
+        recipes.require_unlocked(value)
         if recipe[0] is makers.blank:
             base, contents, attributes, slots = recipe[2]
             if self._is_reviewed and issubclass(kind, threading.local):  # Each thread makes its stacks at first use.

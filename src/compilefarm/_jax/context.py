@@ -70,7 +70,7 @@ _STARTUP = frozenset(
         "mock_num_gpu_processes",
     ]
 )
-# These change what JAX says or refuses, never what it computes.
+# These change what JAX says, never what it computes.
 _INERT = frozenset(
     [
         "jax_array_garbage_collection_guard",
@@ -93,10 +93,6 @@ _INERT = frozenset(
         "jax_traceback_filtering",
         "jax_traceback_in_locations_limit",
         "jax_tracer_error_num_traceback_frames",
-        "jax_transfer_guard",
-        "jax_transfer_guard_device_to_device",
-        "jax_transfer_guard_device_to_host",
-        "jax_transfer_guard_host_to_device",
     ]
 )
 _WATCHING = frozenset(

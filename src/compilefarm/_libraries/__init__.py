@@ -38,10 +38,10 @@ def _names(*lists: str) -> frozenset[str]:
 _CORE, _MACHINERY = _names(numerics.CORE, python.CORE), _names(python.MACHINERY)
 _SELF_CONTAINED = _names(python.SELF_CONTAINED, "compilefarm")
 _REVIEWED = _names(*(rules.reviewed for rules in _ALL))
-_PURE, _IMPURE = _names(*(rules.pure for rules in _ALL)), _names(python.IMPURE)
+_PURE, _IMPURE = _names(*(rules.pure for rules in _ALL)), _names(python.IMPURE, numerics.IMPURE)
 _CARRIED = [state for rules in _ALL for state in rules.carried]
 _AMBIENT = [*python.RULES.carried, *numerics.RULES.carried]
-HARMLESS, REVEALING = _names(*(rules.harmless for rules in _ALL)), _names(python.REVEALING)
+HARMLESS, REVEALING = _names(*(rules.harmless for rules in _ALL)), _names(python.REVEALING, numerics.REVEALING)
 
 
 def is_core(module: str) -> bool:

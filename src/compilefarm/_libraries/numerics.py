@@ -14,10 +14,15 @@ from .rules import Rules, State
 # their code, their constants and their tables of code are compared with a worker's.
 CORE = "jax jaxlib numpy ml_dtypes opt_einsum"
 
+IMPURE = "numpy.ndarray.resize"  # It fails if the process holds a view of the array.
+# These call the program's listeners.
+REVEALING = "jax.monitoring:record_event jax.monitoring:record_event_duration_secs jax.monitoring:record_scalar"
+
 
 class _NumPy:
     """Each setting is empty while it is as NumPy starts."""
 
+    _BUFFER_SIZE = 8192
     _ERRORS: Any = MappingProxyType({"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"})
     _PRINTING = MappingProxyType(
         {"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False, "floatmode": "maxprec"}
@@ -45,6 +50,15 @@ class _NumPy:
     def errors(self, changed: dict[str, Any]) -> None:
         np.seterr(**(self._ERRORS | changed))
 
+    @property
+    def buffer_size(self) -> int:
+        """It decides the order in which some sums are rounded."""
+        return np.getbufsize() * (np.getbufsize() != self._BUFFER_SIZE)
+
+    @buffer_size.setter
+    def buffer_size(self, changed: int) -> None:
+        np.setbufsize(changed or self._BUFFER_SIZE)
+
 
 class _SciPy:
     @property
@@ -64,6 +78,9 @@ numpy, scipy = _NumPy(), _SciPy()
 RULES = Rules(
     reviewed=f"{CORE} scipy",
     bookkeeping={"jax": "compile_or_get_cached _all_registries _cpp_pjit _get_fastpath_data"},  # We replace three.
-    carried=tuple(State(__name__, path, True) for path in ("numpy.print_options", "numpy.errors", "scipy.errors")),
+    carried=tuple(
+        State(__name__, path, True)
+        for path in ("numpy.print_options", "numpy.errors", "numpy.buffer_size", "scipy.errors")
+    ),
     pure=f"{CORE} scipy",
 )

@@ -28,7 +28,7 @@ SELF_CONTAINED = """
 REVEALING = """
     inspect:currentframe inspect:stack threading:active_count threading:current_thread threading:enumerate
     threading:main_thread multiprocessing.process:current_process multiprocessing.process:parent_process
-    weakref:finalize.__init__
+    weakref:finalize.__init__ importlib:reload
 """
 # The exceptions among the native callables of the pure modules below.
 IMPURE = """
@@ -37,6 +37,7 @@ IMPURE = """
     datetime.datetime.today datetime.datetime.utcnow _io.TextIOWrapper.isatty _thread.get_ident _thread.get_native_id
     _thread.RLock._is_owned _thread.RLock.locked _thread.lock.locked
     _csv.field_size_limit _csv.register_dialect _codecs.register _codecs.register_error decimal.setcontext
+    functools._lru_cache_wrapper.cache_clear functools._lru_cache_wrapper.cache_info
 """
 
 
@@ -57,14 +58,26 @@ class _Settings:
             name: getattr(context, name) for name in self._DECIMAL if getattr(context, name) != self._DECIMAL[name]
         }
         traps = tuple(sorted(signal.__name__ for signal, is_on in context.traps.items() if is_on))
-        return found | ({} if traps == self._TRAPS else {"traps": traps})
+        flags = tuple(sorted(signal.__name__ for signal, is_on in context.flags.items() if is_on))
+        return found | ({} if traps == self._TRAPS else {"traps": traps}) | ({"flags": flags} if flags else {})
 
     @decimal_context.setter
     def decimal_context(self, changed: dict[str, Any]) -> None:
         import decimal
 
-        traps = [getattr(decimal, name) for name in changed.get("traps", self._TRAPS)]
-        decimal.setcontext(decimal.Context(**(self._DECIMAL | changed | {"traps": traps})))
+        names = {"traps": changed.get("traps", self._TRAPS), "flags": changed.get("flags", ())}
+        signals = {part: [getattr(decimal, name) for name in names[part]] for part in names}
+        decimal.setcontext(decimal.Context(**(self._DECIMAL | changed | signals)))
+
+    @property
+    def digits(self) -> tuple[int, ...]:
+        """The limit on those of an integer that is turned into text."""
+        found = sys.get_int_max_str_digits()
+        return () if found == sys.int_info.default_max_str_digits else (found,)
+
+    @digits.setter
+    def digits(self, changed: tuple[int, ...]) -> None:
+        sys.set_int_max_str_digits(changed[0] if changed else sys.int_info.default_max_str_digits)
 
     @property
     def locale(self) -> str:
@@ -98,7 +111,7 @@ RULES = Rules(
         """,
         "typing": "_check_generic _collect_parameters",  # Importing typing_extensions replaces them.
     },
-    carried=tuple(State(__name__, f"python.{name}", True) for name in ("decimal_context", "locale", "hooks")),
+    carried=tuple(State(__name__, f"python.{name}", True) for name in ("decimal_context", "digits", "locale", "hooks")),
     # argparse asks for the width of the terminal, to lay its help out.
     harmless="argparse:HelpFormatter.__init__",
     # Those that touch files or other processes raise audit events, by which they are recorded.
@@ -110,7 +123,7 @@ RULES = Rules(
         pyexpat re string types typing unicodedata weakref xml _elementtree zlib _zstd time.sleep time.struct_time
         os.DirEntry os.ScandirIterator os._path_normpath os._path_splitroot_ex os.close os.fspath os.fstat os.listdir
         os.mkdir os.remove os.rename os.replace os.rmdir os.unlink os._exit os.abort os.kill os.pipe os.putenv
-        os.unsetenv os.strerror _hmac pickle.PickleBuffer sys.audit sys.exit sys.getdefaultencoding sys.getsizeof
+        os.unsetenv os.strerror _hmac pickle.PickleBuffer sys.exit sys.getdefaultencoding sys.getsizeof
         sys.getfilesystemencodeerrors sys.getfilesystemencoding sys.getrecursionlimit sys.intern
     """,
 )
