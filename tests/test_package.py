@@ -22,6 +22,7 @@ LAYERS = [
     "_guards",
     "_fingerprint",
     "_libraries",
+    "_interpreter",
     "_jax",
 ]
 
@@ -47,6 +48,7 @@ def test_the_public_names():
         "load",
         "no_compile",
         "save",
+        "summary",
     ]
     assert [name for name in dir(cf) if not name.startswith("_")] == names == sorted(cf.__all__)
     assert all(getattr(cf, name).__doc__ for name in names)
@@ -93,4 +95,4 @@ def test_what_is_imported_is_what_is_declared():
         "obstore",
     }  # Only pytest imports the plugin. Others are extras.
     declared.remove("flatbuffers")  # jax.export needs it to serialize, and does not require it.
-    assert used - {"", "annotationlib", "numpy", *sys.stdlib_module_names} == declared
+    assert used - {"", "annotationlib", "numpy", "scipy", *sys.stdlib_module_names} == declared

@@ -10,7 +10,7 @@ from . import _process as _process
 
 if _typing.TYPE_CHECKING:
     from ._api.bundle import load, save
-    from ._api.enable import enable
+    from ._api.enable import enable, summary
     from ._api.farm import Farm, compile_all
     from ._api.function import Function
     from ._api.jit import jit
@@ -31,6 +31,7 @@ __all__ = [
     "load",
     "no_compile",
     "save",
+    "summary",
 ]
 
 # Names load on first use, so that importing the package imports no JAX.
@@ -46,6 +47,7 @@ _HOMES = {
     "load": "._api.bundle",
     "no_compile": "._api.surprises",
     "save": "._api.bundle",
+    "summary": "._api.enable",
 }
 
 if not _typing.TYPE_CHECKING:

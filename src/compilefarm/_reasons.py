@@ -27,6 +27,8 @@ class Code(enum.Enum):
     COMPILER_PASS = "a compiler pass has been registered, and no key can see what it does"
     HANDLER = "{subject} is active"
     COSTLY_KEY = "its key takes longer than its trace"
+    WAS_INTERPRETED = "it needed no executable in the last run"
+
     # Why no worker got it.
     QUEUE_FULL = "the jobs that wait for a worker would hold too much memory"
     WORKERS_OFF = "workers is 0"

@@ -10,6 +10,7 @@ from ._sizes import parse_size
 from ._unmocked import os
 
 RETRACE_MODES = "auto", "always", "verify"
+INTERPRET_MODES = "exact", "all", "never"
 CPU_LEVELS = "x86-64-v2", "x86-64-v3", "x86-64-v4"
 _PREFIX = "COMPILEFARM_"
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -25,6 +26,7 @@ class Settings(NamedTuple):
     signing_key: str = ""
     trusted_keys: str = ""
     retrace: str = "auto"
+    interpret: str = "exact"
     trust: tuple[str, ...] = ()
     workers: int | None = None
     compile: str = "auto"
@@ -69,6 +71,7 @@ _PARSERS: dict[str, Callable[[str, str], Any]] = {
     "trusted_keys": lambda text, _: text,
     "signing_key": _path,
     "retrace": _one_of(*RETRACE_MODES),
+    "interpret": _one_of(*INTERPRET_MODES),
     "trust": _packages,
     "workers": _count,
     "compile": _one_of("auto", "here"),

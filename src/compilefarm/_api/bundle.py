@@ -69,6 +69,7 @@ def _require(subject: str, *needed: str) -> None:
 
 
 def _describe(function: Function[..., Any], folder: str, _: None, members: dict[str, bytes]) -> dict[str, Any]:
+    function._compile_interpreted()
     if failures := function._failures():
         raise next(iter(failures.values()))
     jobs = function._all_jobs()

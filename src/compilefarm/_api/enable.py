@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _process
 from .._diagnosis.tally import Count, Tally
 from .._errors import log_ignored
-from .._settings import RETRACE_MODES
+from .._settings import INTERPRET_MODES, RETRACE_MODES, settings
 from .._signals import letting_signals_through
 from .._steps.values import Artifact, check_choice
 from .._storage.entry import Entry
@@ -16,26 +16,27 @@ from .._unmocked import time
 from .import_hook import after_import
 
 if TYPE_CHECKING:
+    from .._driver.last_run import LastRun
     from .._driver.skipping import Skipper
     from .._jax.compiling import Program
     from .._reasons import Reason
     from .._steps.values import Found
-    from .farm import Retrace
+    from .farm import Interpret, Retrace
 
 
-class _Hook:
-    """Serves the compiles of plain JAX."""
+class Hook:
+    """Serves the calls and the compiles of plain JAX."""
 
-    def __init__(self) -> None:
-        self.store: Store | None = None
-        # With a tally, trouble with the cache goes into its summary, where no warnings filter can make it a failure.
-        self.tally: Tally | None = None
+    def __init__(self, store: Store | None = None, tally: Tally | None = None) -> None:
+        self.store, self.tally = store, tally or Tally(is_shown=False)
         self.retrace: Any = "always"
+        self.interpret: Any = None
         self._skipper: Skipper | None = None
+        self._last_run: LastRun | None = None
         self._is_installed = self._is_waiting = False
 
-    def use(self, store: Store | None, retrace: str) -> None:
-        self.store, self.retrace = store, retrace
+    def use(self, store: Store | None, retrace: str, interpret: str | None) -> None:
+        self.store, self.retrace, self.interpret = store, retrace, interpret
         if store:
             self._complain(store)
         if not self._is_waiting:
@@ -43,33 +44,48 @@ class _Hook:
             after_import("jax", self._install)
 
     def _install(self) -> None:
-        from .._jax import capabilities, compiling
+        from .._jax import capabilities, compiling, executing, jits
         from .._storage import programs, verdicts  # noqa: F401  (Now, and not on whichever thread compiles first.)
 
-        self._is_waiting = False
+        self._is_waiting, store = False, self.store
         if capabilities.why_not("program_cache"):
-            return verdicts.complain(self._tell)
+            return verdicts.complain(self.tell)
         if not self._is_installed:
             self._is_installed = True
-            compiling.provide_by_default(self._provide)
+            compiling.provide_by_default(self.provide)
             atexit.register(self.finish)
+        self.finish()
+        was_skipping, self._skipper, self._last_run, interpreter = self._skipper, None, None, None
         skips = self.retrace != "always" and not capabilities.lacking("interception", "signature", "context")
-        if self._skipper or skips:
-            with _process.collector_paused():
-                from .._driver.skipping import Skipper
-                from .._jax import jits
+        interprets = self.interpret != "never" and not capabilities.lacking("interpreter", "signature", "context")
+        with _process.collector_paused():
+            if store and store.folder and (skips or self.interpret == "all"):
+                from .._driver.last_run import LastRun
 
-            self.finish()
-            self._skipper = Skipper(self.store, self.retrace, self) if self.store and skips else None
+                self._last_run = LastRun(store)
+            if store and self._last_run and skips:
+                from .._driver.skipping import Skipper
+
+                self._skipper = Skipper(
+                    store, self._last_run, self.retrace, self.interpret if interprets else "never", self
+                )
+            if store and store.folder and interprets:
+                from .._driver.interpreting import Interpreter
+
+                interpreter = Interpreter(
+                    store, self.interpret, self, self._last_run if self.interpret == "all" else None
+                )
+        if was_skipping or self._skipper:
             jits.intercept(self._skipper)
+        executing.handle_by_default(interpreter)
 
     def settle(self) -> None:
         from .._storage import verdicts
 
-        verdicts.settle((self.store and self.store.folder) or False, self._tell)
+        verdicts.settle((self.store and self.store.folder) or False, self.tell)
 
     @letting_signals_through
-    def _provide(self, program: "Program") -> Any:
+    def provide(self, program: "Program") -> Any:
         from .._jax import capabilities, compiling, jits
         from .._storage import programs
 
@@ -83,6 +99,8 @@ class _Hook:
         except Exception:  # JAX may well compile what we cannot describe.
             log_ignored("describing a program")
             return self._leave_to_jax()
+        if watcher := jits.watcher():
+            watcher.will_compile()
         supplier = programs.Supplier(store, name, preloaded=self._preloaded)
         loaded, built_in = supplier(program, with_names), None
         key = supplier.key
@@ -91,39 +109,35 @@ class _Hook:
         if supplier.entry and supplier.was_cached:
             built_in = supplier.entry.header["seconds"]
             compiling.serialize_as(loaded, lambda: _stored_bytes(store, key, name))
-        if supplier.entry and (watcher := jits.watcher()):
+        if supplier.entry and watcher:
             watcher.supplied(program, Artifact(key, supplier.entry), loaded, started)
         store.trim(WRITES_PER_TRIM)
-        if self.tally:
-            self.tally.add(name, key, time.perf_counter() - started, built_in)
+        self.tally.add(name, key, time.perf_counter() - started, built_in)
         self._complain(store)
         return loaded
 
     def _preloaded(self, key: str, entry: Entry | None, program: "Program") -> Any:
-        if not self._skipper or program.callbacks:
+        if not self._last_run or program.callbacks:
             return None
-        return self._skipper.last_run.take(key, entry, program.devices, program.options.SerializeAsString())
+        return self._last_run.take(key, entry, program.devices, program.options.SerializeAsString())
 
     def skipped(self, name: str, found: "Found", seconds: float) -> None:
-        if self.tally:
-            artifact, evidence = found
-            self.tally.add(name, artifact.program_key, seconds, artifact.program.header["seconds"] + evidence.seconds)
-            self.tally.count(Count(skipped=1))
+        artifact, evidence = found
+        self.tally.add(name, artifact.program_key, seconds, artifact.program.header["seconds"] + evidence.seconds)
+        self.tally.count(Count(skipped=1))
 
     def traced(self, name: str, seconds: float, reason: "Reason") -> None:
-        if self.tally:
-            self.tally.note_trace(name, seconds, str(reason))
+        self.tally.note_trace(name, seconds, str(reason))
 
     def _leave_to_jax(self) -> None:
-        if self.tally:
-            self.tally.count(Count(uncached=1))
+        self.tally.count(Count(uncached=1))
 
     def _complain(self, store: Store) -> None:
         for complaint in store.new_complaints():
-            self._tell(complaint)
+            self.tell(complaint)
 
-    def _tell(self, complaint: str) -> None:
-        if self.tally:
+    def tell(self, complaint: str) -> None:
+        if self.tally.is_shown:
             self.tally.complaints.append(complaint)
         else:
             warnings.warn(complaint, stacklevel=1)
@@ -131,28 +145,41 @@ class _Hook:
     def finish(self) -> None:
         if self._skipper:
             self._skipper.finish()
+        if self._last_run:
+            self._last_run.save()
         if self.store:
             self.store.trim()
             self.store.wait_for_uploads()
             self._complain(self.store)
 
 
-hook = _Hook()
+hook = Hook()
 
 
-def enable(cache: CacheOption = None, *, retrace: "Retrace | None" = None) -> None:
+def enable(
+    cache: CacheOption = None, *, retrace: "Retrace | None" = None, interpret: "Interpret | None" = None
+) -> None:
     """Send this process's plain `jax.jit` and eager compiles through the cache.
 
     `cache` is as in `compile_all`. With `retrace="auto"`, a later run skips their traces too, and "verify" checks that
-    it could. It starts as "always". A later call can give another folder, False to stop, or another `retrace`.
+    it could. It starts as "always". With `interpret="all"` calls do not wait for XLA, and round differently until it
+    is done. "exact", the default, interprets only what keeps jit's bits, and "never" nothing. A later call can give
+    another folder, False to stop, or another mode.
     """
     store, retrace = hook.store, hook.retrace if retrace is None else retrace
     check_choice("retrace", retrace, RETRACE_MODES)
+    mode = (hook.interpret or settings().interpret) if interpret is None else interpret
+    check_choice("interpret", mode, INTERPRET_MODES)
     if cache is not None or store is None or store.folder is None:
         folder = resolve_folder(cache)
         store = store if store and store.folder == folder else Store(folder)
-    if (store, retrace) != (hook.store, hook.retrace):
-        hook.use(store, retrace)
+    if (store, retrace, mode) != (hook.store, hook.retrace, hook.interpret):
+        hook.use(store, retrace, mode)
+
+
+def summary() -> str:
+    """What `enable` has loaded, compiled and interpreted so far, as `compilefarm run` tells it at exit."""
+    return "\n".join(hook.tally.lines())
 
 
 def _stored_bytes(store: Store, key: str, name: str) -> bytes:

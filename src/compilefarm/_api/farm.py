@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .function import Function
 
 Retrace = Literal["auto", "always", "verify"]
+Interpret = Literal["exact", "all", "never"]
 _Name = TypeVar("_Name")
 
 _IDLE_SECONDS = 60
@@ -25,6 +26,7 @@ class _Options(TypedDict, total=False):
     errors: Literal["raise", "defer"]
     retrace: Retrace
     salt: str | None
+    interpret: Interpret | None
 
 
 class _AllOptions(_Options, total=False):
@@ -98,6 +100,7 @@ def compile_all(
     errors: Literal["raise", "defer"] = "raise",
     retrace: Retrace = "auto",
     salt: str | None = None,
+    interpret: Interpret | None = None,
 ) -> Any:
     """Compile functions in parallel workers, or load them from the cache, and return them ready to call.
 
@@ -114,6 +117,7 @@ def compile_all(
         errors: "raise" raises one `CompileError` after the other jobs finish. "defer" raises when a function is used.
         retrace: "always" traces here every time. "verify" does that too, as a check on the cache.
         salt: A string added to the keys.
+        interpret: With "all" and `wait=False`, a call whose job has not ended is interpreted, which rounds differently.
     """
     with _process.collector_paused():
         from . import request
@@ -121,7 +125,9 @@ def compile_all(
     folder = resolve_folder(cache)
     pool = WorkerPool(resources.requested_workers(workers), linger=0)
     try:
-        return request.compile_all(functions, specs, pool, folder, wait, timeout, progress, errors, retrace, salt)
+        return request.compile_all(
+            functions, specs, pool, folder, wait, timeout, progress, errors, retrace, salt, interpret
+        )
     except BaseException:
         wait = True
         raise

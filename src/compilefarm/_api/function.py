@@ -25,6 +25,7 @@ from .._jax import calling, capabilities, objects
 from .._jax.context import CallContext, Context, call_context, is_outermost, why_only_jit
 from .._jax.signature import Signature
 from .._reasons import Fallback
+from .._settings import settings
 from .._signals import letting_signals_through
 from .._steps.values import Policy, Request
 from .._storage import verdicts
@@ -104,6 +105,9 @@ class Function(Generic[_P, _R]):
         self._on_one_device: dict[_Index, Job] = {}
         self._twins: set[Job] = set()  # Each has the function key of another, and no report of its own.
         self._batches: dict[Job, Batch] = {}
+        self._interpreted: dict[
+            _Index, Context
+        ] = {}  # The signatures that are left to JAX's own trace, and have no job.
         self._turns: dict[_Index | None, threading.RLock] = {}
         self._dispatch = calling.dispatcher(self._jitted, self._choose)
         object.__setattr__(self, "__call__", wrappers.around(self._original, self._dispatch))
@@ -183,6 +187,8 @@ class Function(Generic[_P, _R]):
             if fit.args is not args:
                 return lambda *_, **__: self._dispatch(*fit.args, **fit.kwargs)
             job = self._twin(index, fit.signature, fit.out_tree)
+        if self._may_interpret() and (choice := self._without_waiting(index, job, args, kwargs, arrays)):
+            return choice
         if job is None:
             # Threads that meet one new signature compile it once. Those with different ones do not wait for each other.
             with self._turns.setdefault(index, threading.RLock()):
@@ -191,6 +197,31 @@ class Function(Generic[_P, _R]):
         if job.result.error is not None:
             raise CompileError({self._key: job.result.error})
         return (job.result.executable, arrays) if job.result.executable else leave
+
+    def _may_interpret(self) -> bool:
+        is_asked = (self._policy.interpret or settings().interpret) == "all"
+        return is_asked and not (capabilities.why_not("interpreter") or surprises.prohibition())
+
+    def _without_waiting(
+        self, index: _Index, job: Job | None, args: Any, kwargs: Any, arrays: list[Any]
+    ) -> Callable[..., Any] | None:
+        from . import interpreted
+
+        if job:
+            batch = None if self._wait_for([job], block=False) else self._batches.get(job)
+            return interpreted.meanwhile(job, batch, args, kwargs, arrays) if batch else None
+        if index not in self._interpreted:
+            if interpreted.is_cached(self._job(index[0], context := Context.current()).request):
+                return None
+            self._interpreted[index] = context
+        return interpreted.as_plain_jit(self._jitted, self._policy.cache)
+
+    def _compile_interpreted(self) -> None:
+        """Give each signature that has been interpreted a job."""
+        for index, context in list(self._interpreted.items()):
+            with context.applied():
+                self._compile_now(index)
+            del self._interpreted[index]
 
     def _equivalent(self, signature: Signature, when: CallContext) -> Job | None:
         """A job that differs only in which of the arguments say what device they are all to be on."""
@@ -274,6 +305,7 @@ class Function(Generic[_P, _R]):
     def wait(self) -> Self:
         """Wait for every job of this function. Raises `CompileError` if one failed."""
         _process.refuse_if_forked(self._name)
+        self._compile_interpreted()
         if failures := self._failures():
             raise CompileError(failures)
         return self

@@ -30,10 +30,11 @@ def compile_all(
     errors: str = "raise",
     retrace: str = "auto",
     salt: str | None = None,
+    interpret: str | None = None,
 ) -> Any:
     _process.refuse_if_forked("compile_all")
     check_choice("errors", errors, ("raise", "defer"))
-    policy = Policy(cache or False, retrace, salt, timeout, pool.workers)
+    policy = Policy(cache or False, retrace, salt, timeout, pool.workers, interpret)
     requests, shape = spec.read(functions, specs)
     context = settled_context(policy)
     with _process.collector_paused():

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._errors import UsageError, printable
 from .._files import reopen_standard_streams
-from .._settings import settings
+from .._settings import INTERPRET_MODES, settings
 
 _TARGETS = (
     "file.py[:name], package.module[:name] or a TOML manifest. The name (default: jobs) is a mapping of names to "
@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         parents=[cache],
         help="run a program with its compiles cached",
-        usage="compilefarm run [--cache FOLDER] [--retrace MODE] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        usage="compilefarm run [OPTION ...] (SCRIPT | -m MODULE) [ARGUMENT ...]",
         description="Run a program as python would, with every compile cached, and sum them up on stderr.",
     )
     run.add_argument(
@@ -68,6 +68,13 @@ def _parser() -> argparse.ArgumentParser:
         default="always",
         metavar="MODE",
         help="auto skips tracing on later runs, and verify checks that it could (default: always)",
+    )
+    run.add_argument(
+        "--interpret",
+        choices=INTERPRET_MODES,
+        metavar="MODE",
+        help="all answers every call at once and compiles meanwhile, but rounds differently; exact interprets only "
+        "what keeps jit's bits; never compiles everything (default: COMPILEFARM_INTERPRET, or exact)",
     )
 
     inspect = commands.add_parser("inspect", help="list a bundle's functions and target, and run nothing from it")
@@ -96,7 +103,7 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Our arguments, and the command line of the program to run, which argparse would not leave as it is."""
     for index, argument in enumerate(arguments[1:], 1) if arguments[:1] == ["run"] else ():
         flag = arguments[index - 1]
-        is_value = len(flag) > 2 and any(option.startswith(flag) for option in ("--cache", "--retrace"))
+        is_value = len(flag) > 2 and any(option.startswith(flag) for option in ("--cache", "--retrace", "--interpret"))
         if argument in ("-", "--") or argument.startswith("-m") or not (argument.startswith("-") or is_value):
             return arguments[:index], arguments[index:]
     return arguments, []

@@ -31,6 +31,7 @@ def _examine(store: Store) -> dict[str, Any]:
     from .._storage import verdicts
 
     verdicts.probe(store)
+    verdicts.try_the_rules(store)
     reasons = {name: capabilities.why_not(name) for name in capabilities.ALL}
     return {
         "compilefarm": importlib.metadata.version("compilefarm"),

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, cast
 
-from .._errors import UsageError, printable
+from .._errors import UsageError
 from .._settings import settings
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from .._diagnosis.tally import Tally
 
-_RETRACE = "_COMPILEFARM_RUN_RETRACE"  # It carries the flag across the exec, and the program never sees it.
+_MODES = "_COMPILEFARM_RUN_MODES"  # It carries the flags across the exec, and the program never sees it.
 
 
 def run(options: "argparse.Namespace") -> int:
@@ -32,7 +32,7 @@ def run(options: "argparse.Namespace") -> int:
     folder = open_store(options.cache).folder
     boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))}
-    environment[_RETRACE] = options.retrace
+    environment[_MODES] = f"{options.retrace} {options.interpret or settings().interpret}"
     if (options.cache or settings().cache) and folder:  # The processes that it starts may be in other folders.
         environment["COMPILEFARM_CACHE"] = folder
     if signing_key := settings().signing_key:
@@ -50,12 +50,12 @@ def attach() -> None:
     from .._diagnosis.tally import Tally
 
     hook.tally = Tally()
-    enable(retrace=cast(Any, os.environ.pop(_RETRACE, "always")))
+    retrace, interpret = cast(Any, os.environ.pop(_MODES).split())
+    enable(retrace=retrace, interpret=interpret)
     atexit.register(_sum_up, hook.tally, os.getpid())
 
 
 def _sum_up(tally: "Tally", owner: int) -> None:
-    lines = [*tally.headline(), *(f"  {line}" for line in tally.storms() + tally.slow_traces())]
     if os.getpid() == owner and sys.__stderr__:
         with contextlib.suppress(OSError, ValueError):  # The program may have closed it.
-            print("\n".join(map(printable, lines)), file=sys.__stderr__, flush=True)
+            print("\n".join(tally.lines()), file=sys.__stderr__, flush=True)

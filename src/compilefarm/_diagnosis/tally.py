@@ -8,6 +8,7 @@ from collections import defaultdict
 from types import FrameType
 from typing import Any
 
+from .._errors import printable
 from .._files import working_folder
 from .._fingerprint import packages
 from .._unmocked import os
@@ -29,6 +30,8 @@ class Count:
     loading: float = 0
     saved: float = 0
     skipped: int = 0  # The hits that were not even traced.
+    interpreted: int = 0  # Programs, whether or not they were compiled later.
+    unfinished: int = 0  # Compiles of interpreted programs. Exit drops them.
 
     def __add__(self, other: "Count") -> "Count":
         return Count(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -44,11 +47,15 @@ class Count:
         words = f"{_some(self.hits, 'hit')}, {_some(self.compiles, 'compile')} in {self.compiling:.1f} s"
         words += f", {self.uncached} left to JAX" * bool(self.uncached)
         words += f", {_some(self.skipped, 'trace')} skipped" * bool(self.skipped)
+        words += f", {self.interpreted} interpreted" * bool(self.interpreted)
+        words += f", {_some(self.unfinished, 'compile')} unfinished" * bool(self.unfinished)
         return f"{words}, {max(self.saved, 0):.1f} s saved"
 
 
 class Tally:
-    def __init__(self) -> None:
+    def __init__(self, is_shown: bool = True) -> None:
+        # If it will be, trouble goes into it, where no warnings filter can make that a failure.
+        self.is_shown = is_shown
         self.test = "(outside any test)"
         self.complaints: list[str] = []
         self._by_test: defaultdict[str, Count] = defaultdict(Count)
@@ -90,6 +97,12 @@ class Tally:
 
     def headline(self) -> list[str]:
         return [*dict.fromkeys(self.complaints), f"compilefarm: {sum(self._by_test.copy().values(), Count())}"]
+
+    def lines(self) -> list[str]:
+        return [
+            *map(printable, self.headline()),
+            *(f"  {printable(line)}" for line in self.storms() + self.slow_traces()),
+        ]
 
     def costliest_tests(self, most: int) -> list[str]:
         ranked = sorted(self._by_test.items(), key=lambda item: -item[1].compiling - item[1].loading)[:most]

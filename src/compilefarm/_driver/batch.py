@@ -73,6 +73,8 @@ class Batch:
         self.pages = functions.Pages() if pages is None else pages
         self._changes, self._written = 0, list[Any]()
         self._epochs = Epochs()
+        self._digests: dict[Job, str] = {}  # Of the snapshots that went to workers.
+        self._traced_by_jax: set[Any] = set()  # The jobs whose calls JAX has traced here, by function and signature.
         self._observer: Observer | None = None
         self._driver = Driver(jobs, purpose.background)
         self._stores: dict[CacheOption, Store] = {jobs[0].request.policy.cache: store} if store else {}
@@ -179,6 +181,8 @@ class Batch:
         self, job: Job, plan: Plan, progress: Progress, may_block: bool = True
     ) -> Generator[Here | Elsewhere, Any, Progress]:
         """A job that outlives its farm keeps its task, and goes on when someone wants it."""
+        assert plan.keyed
+        self._digests[job] = plan.keyed.snapshot.digest
         self.went_to_workers, dispatch = True, functools.partial(self.dispatch, job, plan, progress)
         future = dispatch() if may_block else (yield Here(dispatch))
         while True:
@@ -201,11 +205,27 @@ class Batch:
 
     # The caller's objects. These run on the caller's thread, in the order of the jobs.
 
+    def may_trace_beside_its_worker(self, job: Job) -> bool:
+        """Whether a trace here is of what was requested. If so, that trace's effects are the only ones to happen."""
+        request = job.request
+        if not job.is_with_a_worker or not request.signature or request.policy.retrace != "auto":
+            return False
+        with contextlib.suppress(Fallback):
+            if not self.is_traced_by_jax(request):
+                now = Observer(request.context, self.absent).snapshot(request.jitted, request.signature)
+                self._traced_by_jax |= (
+                    {(id(request.jitted), request.signature)} if now.digest == self._digests.get(job) else set()
+                )
+        return self.is_traced_by_jax(request)
+
+    def is_traced_by_jax(self, request: Request) -> bool:
+        return bool(self._traced_by_jax) and (id(request.jitted), request.signature) in self._traced_by_jax
+
     def trace_here(self, plan: Plan, reason: Reason | None) -> tuple[Lowering, list[writes.Write]]:
         """With what the trace wrote, if it is to be certified."""
         self._note_change()
         request = plan.request
-        if not reason or reason.code is not Code.NEW_OBJECT:
+        if not (reason and reason.code is Code.NEW_OBJECT) and not self.is_traced_by_jax(request):
             keyed = writes.Journal(plan.keyed.objects) if plan.keyed and plan.order and plan.order.only_lowers else None
             with self._epochs.of(request) as (epoch, journal):
                 lowering: Lowering = trace_request(request, epoch, plan.watch)

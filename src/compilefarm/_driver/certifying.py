@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -50,11 +51,21 @@ class Certification:
 
     def __init__(self, certifier: "Certifier", batch: Batch, plan: Plan) -> None:
         self._certifier, self._batch, self._plan = certifier, batch, plan
-        self._answer = batch.dispatch(None, plan, Progress(Result(plan.request.label)))
+        self._answer: Future[Progress] | None = None
         assert plan.order
         self.missed, self.held = plan.reason, _sizes(plan.order.task.parcel)
         self.done: Future[Reason | None] = Future()  # With why the key was not certified.
         self.seconds = 0.0  # That the caller took to trace.
+
+    def send(self) -> None:
+        """Raises `Fallback`, and ends, if its answer could not be stored."""
+        if not self._answer:
+            if not self._certifier.can_store:
+                self.end()
+                raise Fallback(Code.NO_CACHE)
+            self._answer = self._batch.dispatch(
+                None, self._certifier.for_its_worker(self._plan), Progress(Result(self._plan.request.label))
+            )
 
     def compare(self, here: CompiledHere, on_difference: Callable[[], None]) -> None:
         def conclude(answer: "Future[Progress]") -> None:
@@ -69,6 +80,7 @@ class Certification:
                 on_difference()
             self.end(reason)
 
+        assert self._answer
         self._answer.add_done_callback(conclude)
 
     def end(self, reason: Reason | None = None) -> None:
@@ -96,22 +108,16 @@ class Certifier:
     def is_usable(self) -> bool:
         return self._pools[True].is_usable
 
-    def start(self, plan: Plan, observer: Observer, differing: Guard | None) -> Certification:
+    def prepare(self, plan: Plan, observer: Observer, differing: Guard | None) -> Certification:
         """No earlier job of the worker's will have read `differing`. Raises `Fallback` if the job cannot go to one."""
         assert plan.keyed
         pool, job = self._pools[plan.keyed.snapshot.fingerprint.is_jaxs_own], Job.of(plan.request)
         if obstacle := pool.why_none_here:
             raise Fallback(*obstacle)
-        if not self._builder:  # Find out whether a worker's answer could be stored, before starting one.
-            self._store.write(history.KIND, "0" * 32, Entry.of({"name": "a test of the cache"}))
-        if not self._store.takes_entries:
-            raise Fallback(Code.NO_CACHE)
-        pool.keep_fork_server()
         self._differing |= {differing.subject} if differing else set()
         batch = Batch([job], pool, _PURPOSE, store=self._store, pages=self._pages)
         # Large arrays are not copied. If one changes before it is sent, the worker's fingerprint shows that.
         builder = self._builder = TaskBuilder(observer, background=True, keep=False, earlier=self._builder)
-        wants_a_new_worker = self._needs_a_new_worker(plan.keyed)
         plan = with_orders(batch, observer, {job: plan}, builder)[job]
         builder.let_go()
         if not plan.order:
@@ -124,11 +130,21 @@ class Certifier:
         if sum(held.values()) > _MOST_BYTES:
             raise Fallback(Code.QUEUE_FULL)
         task = dataclasses.replace(plan.order.task, avoided=self._differing)
-        order = plan.order._replace(task=task, wants_a_new_worker=wants_a_new_worker)
+        order = plan.order._replace(task=task)
         certification = Certification(self, batch, plan._replace(order=order))
         self._pending.add(certification)
         certification.done.add_done_callback(lambda _: self._pending.discard(certification))
         return certification
+
+    @functools.cached_property
+    def can_store(self) -> bool:
+        self._store.write(history.KIND, "0" * 32, Entry.of({"name": "a test of the cache"}))
+        return self._store.takes_entries
+
+    def for_its_worker(self, plan: Plan) -> Plan:
+        assert plan.keyed and plan.order
+        self._pools[plan.keyed.snapshot.fingerprint.is_jaxs_own].keep_fork_server()
+        return plan._replace(order=plan.order._replace(wants_a_new_worker=self._needs_a_new_worker(plan.keyed)))
 
     def _needs_a_new_worker(self, keyed: Keyed) -> bool:
         """A worker's evidence includes what its earlier jobs read, so they must have used no other libraries."""

@@ -18,10 +18,10 @@ class _Reach(KeyGraph):
     """Only finds objects, so it hashes no array, and passes over what it cannot describe."""
 
     def _describe(self, node: Node, value: Any) -> None:
-        if isinstance(value, np.ndarray) or objects.is_array(value):
-            node.tracked = False
-        else:
-            with ignoring_errors("describing an object"):
+        with ignoring_errors("describing an object"):
+            if isinstance(value, np.ndarray) or objects.is_array(value):
+                node.tracked = False
+            else:
                 super()._describe(node, value)
 
     def objects(self, *roots: Any) -> list[Any]:

@@ -22,6 +22,10 @@ class Job:
         return Job(request, Result(request.label))
 
     @property
+    def is_with_a_worker(self) -> bool:
+        return self.stage in ("queued", "unpack", "trace", "lower", "compile", "compile+write")
+
+    @property
     def is_done(self) -> bool:
         return self.stage == "done"
 

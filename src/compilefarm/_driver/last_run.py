@@ -69,8 +69,8 @@ class LastRun:
             self._notes.add(name)
         return name in self._notes
 
-    def note(self, name: str, holds: bool = True) -> None:
-        (self._notes.add if holds else self._notes.discard)(name)
+    def note(self, name: str) -> None:
+        self._notes.add(name)
 
     def begin(self) -> None:
         """Only once the program itself has started the backend: until then it may still change XLA's flags."""

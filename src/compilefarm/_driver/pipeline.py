@@ -193,6 +193,8 @@ def _settle(batch: "Batch", plan: Plan, found: Found, loaded: Loaded | None, low
     """The last of a job's work, on the caller's thread and after the jobs before it."""
     assert plan.keyed
     fingerprint = plan.keyed.snapshot.fingerprint
+    if batch.is_traced_by_jax(plan.request):
+        return
     if not lowering and batch.has_overtaken(plan, found):
         raise _Stale
     if plan.order and not batch.purpose.background:
@@ -318,6 +320,8 @@ def _require_unchanged(batch: "Batch", plan: Plan, progress: Progress) -> None:
     """A job that comes back late can be traced here only if all is still as it was when it was requested."""
     request, keyed, reason = plan.request, plan.keyed, progress.result.reason
     assert keyed and request.signature and reason
+    if batch.is_traced_by_jax(request):
+        return
     try:
         with request.context.applied():
             now = Observer(request.context, batch.absent).snapshot(request.jitted, request.signature)

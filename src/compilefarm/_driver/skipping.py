@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from .certifying import Certification, Certifier
 
 _CHEAP_KEY = 0.02  # Seconds.
+_SLOW_TRACE = 0.1  # Seconds. Such a trace is worth skipping, and only a call with an executable can skip it.
 _MOST_SIGNATURES = 2048  # For one function, as in JAX's own caches.
 
 
@@ -72,8 +73,8 @@ class _Known:
 
 
 class Skipper:
-    def __init__(self, store: Store, retrace: str, listener: Listener) -> None:
-        self.store, self.last_run, self.listener = store, LastRun(store), listener
+    def __init__(self, store: Store, last_run: LastRun, retrace: str, interpret: str, listener: Listener) -> None:
+        self.store, self.last_run, self.interpret, self.listener = store, last_run, interpret, listener
         self._policy = Policy(store.folder or False, retrace)
         self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
         self._by_code: defaultdict[types.CodeType, dict[str, _Traced]] = defaultdict(dict)
@@ -127,36 +128,53 @@ class Skipper:
     def _first_call(self, jitted: Any, signature: Signature, known: _Known) -> Executable | jits.Watcher:
         started, now = time.perf_counter(), Context.current()
         request = Request(history.qualified_name(jitted), jitted, signature, now, self._policy.in_force())
-        miss, observer = _Miss(self, request), Observer(now)
+        miss = _Miss(self, request)
+        if self._expects_to_interpret(jitted, miss.name):
+            miss.is_key_postponed, miss.reason = True, Reason(Code.WAS_INTERPRETED)
+            return miss
         try:
             if self.last_run.key_cost(miss.name):
                 raise Fallback(Code.COSTLY_KEY)
-            miss.keyed = keyed = key(request, observer)
+            miss.keyed = keyed = key(request, observer := Observer(now))
             self.last_run.begin()
-            miss.key_seconds, fingerprint = time.perf_counter() - started, keyed.snapshot.fingerprint
-            if not fingerprint.is_jaxs_own:
+            miss.key_seconds = time.perf_counter() - started
+            if not keyed.snapshot.fingerprint.is_jaxs_own:
                 known.traced[signature] = miss.traced = self._note_trace(keyed, request.label)
-            checker = Checker(fingerprint.is_jaxs_own)
-            find = functools.partial(look_up, keyed, self.store, checker, is_for_plain_jit=True)
-            found = find()
-            remote = None if isinstance(found, Found) else self.store.remote
-            if remote and remote.fetch(self.store, functions.KIND, keyed.key).result():
-                found = find()
+            found = self._find(keyed)
             if isinstance(found, Found) and keyed.policy.retrace == "verify":
                 miss.expected = found
             elif isinstance(found, Found):
                 executable = self._load(request, keyed, found)
                 self.listener.skipped(request.label, found, time.perf_counter() - started)
                 return executable
-            elif found.state and not self._may_be_an_earlier_jobs(keyed, found.state):
-                miss.reason = Reason(Code.STATE_DIFFERS, str(found.state))
-                accept(Evidence().refused(miss.reason, found.state), keyed.key, request.label, self.store)
             else:
                 miss.reason = found.reason or miss.reason
-                miss.certify_with(functools.partial(self._certify, request, keyed, observer, found))
+                miss.certification = self._certification(request, keyed, observer, found)
         except Fallback as fallback:
             miss.reason = fallback.reason
         return miss
+
+    def _expects_to_interpret(self, jitted: Any, name: str) -> bool:
+        """Most eager operations are interpreted and need no key. The last run tells of the others, and of the rest."""
+        if self.interpret == "never" or self.last_run.is_noted(f"compiled {name}"):
+            return False
+        return jits.is_an_operation(jitted) or (
+            self.interpret == "exact" and self.last_run.is_noted(f"interpreted {name}")
+        )
+
+    def _find(self, keyed: Keyed) -> Found | Missed:
+        checker = Checker(keyed.snapshot.fingerprint.is_jaxs_own)
+        find = functools.partial(look_up, keyed, self.store, checker, is_for_plain_jit=True)
+        remote = None if isinstance(found := find(), Found) else self.store.remote
+        return find() if remote and remote.fetch(self.store, functions.KIND, keyed.key).result() else found
+
+    def certification_after_the_trace(self, miss: "_Miss", request: Request) -> "Certification | None":
+        """JAX's own code changes nothing that it reaches, so its key is the same after its trace as before."""
+        keyed = key(request, observer := Observer(request.context))
+        if not keyed.snapshot.fingerprint.is_jaxs_own or isinstance(found := self._find(keyed), Found):
+            return None
+        miss.keyed = keyed
+        return self._certification(request, keyed, observer, found)
 
     def _may_be_an_earlier_jobs(self, keyed: Keyed, state: Guard) -> bool:
         """Whether to try another worker. It is done once, for state in a module that the function does not name."""
@@ -178,7 +196,13 @@ class Skipper:
         writes.replay(loaded.writes)
         return loaded.executable
 
-    def _certify(self, request: Request, keyed: Keyed, observer: Observer, missed: Missed) -> "Certification | None":
+    def _certification(
+        self, request: Request, keyed: Keyed, observer: Observer, missed: Missed
+    ) -> "Certification | None":
+        if missed.state and not self._may_be_an_earlier_jobs(keyed, missed.state):
+            reason = Reason(Code.STATE_DIFFERS, str(missed.state))
+            accept(Evidence().refused(reason, missed.state), keyed.key, request.label, self.store)
+            raise Fallback(*reason)
         from .certifying import Certifier  # A run that only hits never pays for importing this.
         from .pipeline import Plan
 
@@ -189,12 +213,11 @@ class Skipper:
             if not self._certifier or not self._certifier.is_usable:
                 self._certifier = Certifier(self.store)
             plan = Plan(request, Stopwatch(), 0, keyed, reason=missed.reason)
-            return self._certifier.start(plan, observer, missed.state)
+            return self._certifier.prepare(plan, observer, missed.state)
 
     def finish(self) -> None:
         if self._certifier:
             self._certifier.finish()
-        self.last_run.save()
 
     # JAX keeps a trace, and uses it again even after what it read has changed. A skipped trace is not there to be used,
     # so the keys of a program that relies on this are withdrawn.
@@ -246,27 +269,15 @@ class _Miss(jits.Watcher):
     certification: "Certification | None" = None
     reason = Reason(Code.NEW)
     key_seconds = 0.0
+    is_key_postponed = False
 
     def __init__(self, skipper: Skipper, request: Request) -> None:
         assert request.signature
         self._skipper, self._request = skipper, request
-        self.name = digest(f"{request.label} {[leaf.shape for leaf in request.signature.leaves]}")
+        self.name = digest(f"{request.label} {[(leaf.shape, leaf.dtype) for leaf in request.signature.leaves]}")
         self._supplied: tuple[Program, Artifact, Any] | None = None
         self._convention: CallingConvention | None = None
         self._seconds = 0.0
-        self._postponed: Callable[[], Certification | None] | None = None
-
-    def certify_with(self, start: Callable[[], "Certification | None"]) -> None:
-        """A call may raise, or be served from JAX's memory, and must not then cost every run a worker.
-
-        JAX's own code changes nothing that it reaches, so its worker can wait for the outcome. For other code, the last
-        run's outcome has to serve.
-        """
-        assert self.keyed
-        if not self.traced:
-            self._postponed = start
-        elif not self._skipper.last_run.is_noted(f"uncompiled {self.keyed.key}"):
-            self.certification = start()
 
     def __enter__(self) -> None:
         self._journal = (
@@ -274,11 +285,22 @@ class _Miss(jits.Watcher):
         )
         self._started = time.perf_counter()
 
+    def wants_an_executable(self) -> bool:
+        return context.is_outermost() and time.perf_counter() - self._started > _SLOW_TRACE
+
+    def will_compile(self) -> None:
+        """A call that raises, is interpreted or is served from JAX's memory never gets here, and so costs no worker."""
+        try:
+            if self.certification:
+                self.certification.send()
+        except Fallback as fallback:
+            self.certification, self.reason = None, fallback.reason
+
     def supplied(self, program: Program, artifact: Artifact, loaded: Any, asked: float) -> None:
         self._supplied, self._seconds = (program, artifact, loaded), asked - self._started
 
     def saw(self, unloaded: Any, out_tree: Any, constants: list[Any]) -> None:
-        if self._supplied and self._supplied[2] is unloaded.xla_executable and self.keyed:
+        if self._supplied and self._supplied[2] is unloaded.xla_executable:
             self._convention = CallingConvention.of(unloaded, self._supplied[0].options, [], out_tree, constants)
 
     @letting_signals_through
@@ -286,11 +308,16 @@ class _Miss(jits.Watcher):
         here, keyed, label = self._convention, self.keyed, self._request.label
         if (cost := self._key_cost()) > max(self._seconds, _CHEAP_KEY):
             self._skipper.last_run.note_key_cost(self.name, cost)
-        if keyed and self.traced:
-            self._skipper.last_run.note(f"uncompiled {keyed.key}", holds=bool(error or not here))
-        elif self._postponed and here and not error:
+        if (
+            self._skipper.interpret != "never"
+            and not error
+            and (here or not jits.is_an_operation(self._request.jitted))
+        ):
+            self._skipper.last_run.note(f"{'compiled' if here else 'interpreted'} {self.name}")
+        if self.is_key_postponed and here and not error:
             try:
-                self.certification = self._postponed()
+                self.certification = self._skipper.certification_after_the_trace(self, self._request)
+                self.will_compile()
             except Exception as failure:  # The call has its result, and must not lose it.
                 log_ignored("sending a call to a worker")
                 self.reason = getattr(failure, "reason", self.reason)

@@ -28,6 +28,7 @@ class Startup(NamedTuple):
     devices: tuple[tuple[str, int], ...] | None
     background: bool
     is_silent: bool = False  # Stop each trace before it prints, logs or writes a file.
+    is_muted: bool = False  # What it prints is dropped, since the caller may trace too.
     platform: str | None = None  # The caller's, if the worker is only to lower for it and give a certificate.
 
 
@@ -73,6 +74,7 @@ class Task:
     packages: dict[str, str]  # The installed ones that it uses, each with its description.
     kind: str  # A digest of all that it asks of a machine.
     asks_for_programs: bool = False  # The caller has a remote, which may hold one that the cache lacks.
+    is_lowered: bool = False  # Its parcel is a lowered program, and the answer is an `Offer`.
     only_counts: bool = False  # Take a census of the trace, and go no further.
     is_traced_twice: bool = False  # The caller traces it too, so its writes to files are diverted.
     avoided: frozenset[str] = frozenset()  # Installed state that no earlier job of its worker's may have read.

@@ -39,7 +39,7 @@ def without_devices(background: bool) -> Startup:
     everything = jax.devices()
     options = {"jax_platforms": "cpu", "jax_platform_name": "", "jax_num_cpu_devices": len(everything)}
     addresses, platform = tuple(map(devices.address, everything)), jax.export.default_export_platform()
-    return Startup({}, options, addresses, background, platform=platform)
+    return Startup({}, options, addresses, background, is_muted=True, platform=platform)
 
 
 def why_compile_here(has_cluster: bool) -> Reason | None:

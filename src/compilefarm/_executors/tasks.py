@@ -16,6 +16,7 @@ from .._fingerprint import packages, wrappers
 from .._fingerprint.snapshot import Observer, Snapshot
 from .._fingerprint.target import target
 from .._jax import devices, objects
+from .._jax.compiling import Program
 from .._jax.context import Context
 from .._process import raw_environment
 from .._reasons import Code, Fallback
@@ -100,6 +101,8 @@ class TaskBuilder:
     ) -> tuple[Task, frozenset[int]]:
         """The task for one of a parcel's requests, and the GPUs that it will use."""
         startup, gpus = self._startup(keyed.snapshot)
+        may_be_interpreted = self._background and request.policy.interpret == "all"
+        startup = startup._replace(is_muted=True) if may_be_interpreted else startup
         used, kind = self._demands(keyed.snapshot.fingerprint.modules, gpus, startup)
         timeout, fingerprint = request.policy.timeout and float(request.policy.timeout), keyed.snapshot.digest
         task = Task(request.label, startup, self._caller, cache, parcel, index, fingerprint, timeout, used, kind)
@@ -131,6 +134,14 @@ class TaskBuilder:
             return frozenset(everything)
         found = {*filter(objects.is_device, snapshot.fingerprint.objects), *self._observer.context.devices()}
         return frozenset(found.intersection(everything) or everything[:1])
+
+
+def of_program(program: Program) -> Task:
+    """For a program that has been lowered here. Its worker imports nothing of the user's, and needs no key."""
+    startup = startups.with_devices((), jax.local_devices(), background=True)
+    caller = CallerState(dict(os.environ), "", [], [], 0, {}, frozenset(), b"", target(), jax.local_device_count())
+    parcel = Parcel(program.pack(), [], frozenset(), frozenset())
+    return Task(program.name, startup, caller, None, parcel, 0, "", None, {}, "", is_lowered=True)
 
 
 def lowering_only(task: Task, is_silent: bool = False) -> Task:

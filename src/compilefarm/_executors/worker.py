@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,15 +17,20 @@ import jax
 import psutil
 
 from .. import _process
-from .._errors import summary
+from .._errors import is_out_of_memory, summary
+from .._fingerprint.target import target
 from .._guards import confinement
+from .._guards.guard import Evidence
 from .._jax import context
+from .._jax.compiling import Program
 from .._reasons import Code, Reason
 from .._storage.entry import Entry
+from .._storage.programs import Supplier
+from .._storage.store import Store
 from . import launch
 from .builder import Builder, set_environment
 from .channel import adopt, receive, send
-from .messages import Offer, Refused, Startup, Wants
+from .messages import Offer, Raised, Refused, Startup, Task, Wants
 
 _PR_SET_PDEATHSIG = 1
 _BACKGROUND_NICENESS = 10
@@ -60,13 +66,26 @@ def serve(server: int | None, channel: socket.socket, stages: socket.socket) -> 
             # A caller's state or a parcel that the last task had too is not sent again.
             task = receive(channel)
             caller, parcel = task.caller or caller, task.parcel or parcel
-            outcome = builder.build(dataclasses.replace(task, caller=caller, parcel=parcel))
+            task = dataclasses.replace(task, caller=caller, parcel=parcel)
+            outcome = _compile(task, announce) if task.is_lowered else builder.build(task)
             for stream in sys.stdout, sys.stderr:
                 with contextlib.suppress(OSError, ValueError):
                     stream.flush()
             send(channel, outcome)
     except (EOFError, ConnectionError):
         os._exit(0)
+
+
+def _compile(task: Task, announce: Callable[[str], None]) -> Offer | Raised:
+    """A lowered program needs nothing of the caller's but its target."""
+    announce("compile")
+    supplier = Supplier(Store(None), task.name)
+    try:
+        if task.caller.target == target():
+            supplier(Program.unpack(task.parcel.data))
+    except Exception as error:
+        return Raised(b"", summary(error), "", is_out_of_memory(error), Evidence())
+    return Offer(supplier.entry)
 
 
 def _tie_to(server: int) -> None:
@@ -83,10 +102,11 @@ def _start_backend(startup: Startup, environment: dict[str, str]) -> None:
     if startup.background:
         lower = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", None)  # Windows has no niceness.
         psutil.Process().nice(lower) if lower else os.nice(_BACKGROUND_NICENESS)
-    if startup.platform:  # The caller traces too, and says whatever there is to say.
+    if startup.is_muted:
         with tempfile.TemporaryFile() as unread:
             for stream in 1, 2:
                 os.dup2(unread.fileno(), stream)
+    if startup.platform:
         confinement.restrict_this_thread()
     set_environment(environment | startup.variables)
     context.prepare_worker(startup.options)

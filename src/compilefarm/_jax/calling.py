@@ -10,6 +10,11 @@ from .executable import Executable
 
 __tracebackhide__ = True  # For pytest.
 
+
+class JitsMiss(functools.partial[Any]):
+    """Answers as a jit's own miss function does, so that the dispatcher learns that jit's executable."""
+
+
 # The executable for a call with the call's arrays, or else what to leave the call to.
 Choice = tuple[Executable, list[Any]] | Callable[..., Any]
 Chooser = Callable[[tuple[Any, ...], dict[str, Any]], Choice]
@@ -49,6 +54,8 @@ def cpp_dispatcher(jitted: Any, choose: Chooser) -> Callable[..., Any]:
 
 def _miss(choose: Chooser, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, bool]:
     chosen = choose(args, kwargs)
+    if type(chosen) is JitsMiss:
+        return chosen(*args, **kwargs)  # type: ignore[no-any-return]
     if not isinstance(chosen, tuple):
         # The last value asks the dispatcher to forget this call, or it would never be fast again.
         return chosen(*args, **kwargs), None, True

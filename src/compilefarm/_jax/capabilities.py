@@ -11,6 +11,7 @@ from . import private
 
 # On any other version of jax or jaxlib, each capability must pass its probe first.
 TESTED = ("0.10.2", "0.11.2", "0.12.1", "0.12.2")
+TESTED_CPUS = ("x86_64", "AMD64")  # On any other, so must the interpreter's exact rules.
 
 
 class Capability(NamedTuple):
@@ -30,6 +31,7 @@ ALL = {
     "user_pytrees": Capability("jobs with pytree classes of your own are traced in your process"),
     "jit_hook": Capability("new jobs are traced in your process, and functions do not pickle"),
     "interception": Capability("`enable` skips no trace", ("jit_hook", "fast_call")),
+    "interpreter": Capability("every program is compiled", ("interception",)),
     "export": Capability("bundles cannot be saved or loaded", ("signature",)),
     "fork": Capability("workers start more slowly"),
 }

@@ -1,23 +1,27 @@
 """The one place where JAX hands a program to XLA, and a say in where the executable comes from."""
 
 import contextlib
+import dataclasses
 import functools
 import io
+import marshal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.interpreters import mlir
 from jaxlib.mlir import ir, passmanager
 
 from .._digest import Hasher, digest
 from .._unmocked import os
-from . import cpu, private, rules
+from . import cpu, devices, private, rules
 from .executable import deserialize
 
+_FAST_PRESET = "xla_cpu_opt_preset", "CPU_OPT_PRESET_FAST_COMPILE"
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class Program:
     """What JAX is about to hand to XLA."""
 
@@ -70,6 +74,26 @@ class Program:
 
     def load(self, data: bytes) -> Any:
         return deserialize(data, self.devices, self.options, self.callbacks)
+
+    def pack(self) -> bytes:
+        """For a process with the same target."""
+        bytecode = io.BytesIO()
+        self.module.operation.write_bytecode(file=bytecode)
+        addresses = list(map(devices.address, self.devices))
+        return marshal.dumps((bytecode.getvalue(), self.options.SerializeAsString(), addresses))
+
+    @staticmethod
+    def unpack(data: bytes) -> "Program":
+        bytecode, options, addresses = marshal.loads(data)
+        used = private.DeviceList(tuple(devices.at(*address) for address in addresses))
+        module = ir.Module.parse(bytecode, mlir.make_ir_context())
+        return Program(used[0].client, module, private.CompileOptions.ParseFromString(options), (), used)
+
+    def with_fast_preset(self) -> "Program":
+        """XLA fuses less under it, so a compile that blows up in fusion does not. Older versions refuse it."""
+        options = private.CompileOptions.ParseFromString(self.options.SerializeAsString())
+        options.env_option_overrides = [*options.env_option_overrides, _FAST_PRESET]
+        return dataclasses.replace(self, options=options)
 
     def is_uncacheable(self) -> bool:
         """No key sees what a compiler pass does. Hosts with GPUs autotune together, so none may drop out and load."""

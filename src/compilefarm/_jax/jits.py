@@ -18,6 +18,13 @@ __tracebackhide__ = True  # For pytest.
 class Watcher(contextlib.AbstractContextManager[None]):
     """Is entered around a call that JAX serves."""
 
+    def wants_an_executable(self) -> bool:
+        """Whether the call, which has just been traced, is better compiled than interpreted."""
+        return False
+
+    def will_compile(self) -> None:
+        """The call has been lowered, and is about to get an executable."""
+
     def supplied(self, program: Any, artifact: Any, loaded: Any, asked: float) -> None:
         """The program cache has given the call an executable, which it asked for at this time."""
 
@@ -107,6 +114,16 @@ def _fastpath_data(executable: Any, *args: Any) -> Any:
 def options_of(jitted: Any) -> tuple[Any, ...]:
     """Equal for two jits of one function if JAX would share their traces and executables."""
     return tuple(jitted._jit_info[2:])
+
+
+def is_an_operation(jitted: Any) -> bool:
+    """Whether this is one of the jits behind JAX's eager operations."""
+    function = jitted._fun
+    if type(function) is not types.FunctionType or not str(function.__globals__.get("__name__")).startswith(
+        "jax._src."
+    ):
+        return False
+    return not function.__closure__ or hasattr(function, "_apply_primitive")
 
 
 def wraps_a_trace(jitted: Any) -> bool:

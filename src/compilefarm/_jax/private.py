@@ -67,6 +67,21 @@ NAMES = {
         "hide_from_tracebacks": "jax._src.traceback_util:register_exclusion(path)",
         "hide_from_locations": "jax._src.source_info_util:register_exclusion(path)",
     },
+    # Answering a traced call with no executable, with results that are as an executable's would be.
+    "interpreter": {
+        "execute": "jax._src.pjit:_pjit_call_impl_python(args jaxpr in_shardings out_shardings in_layouts out_layouts "
+        "donated_invars ctx_mesh name keep_unused inline compiler_options_kvs)",
+        "resolve_and_lower": "jax._src.pjit:_resolve_and_lower",
+        "describe_argument": "jax._src.pjit:convert_to_metaty(arg)",
+        "LoweringParameters": "jax._src.interpreters.mlir:LoweringParameters",
+        "lowerings": "jax._src.interpreters.mlir:_lowerings",
+        "platform_lowerings": "jax._src.interpreters.mlir:_platform_specific_lowerings",
+        "remove_dead_code": "jax._src.interpreters.partial_eval:dce_jaxpr",
+        "default_device": "jax._src.interpreters.pxla:get_default_device()",
+        "put": "jaxlib._jax:batched_device_put",
+        "KeyArray": "jax._src.random.prng:PRNGKeyArray",
+        "profiling": "jax._src.profiler:_profile_state",
+    },
     # Whether a backend has started, after which a fork would deadlock.
     "fork": {"backends": "jax._src.xla_bridge:_backends"},
 }

@@ -12,7 +12,21 @@ import jax
 import numpy as np
 
 from .._errors import summary
-from . import calling, capabilities, compiling, context, executable, jits, objects, portable, private, program, pytrees
+from . import (
+    calling,
+    capabilities,
+    compiling,
+    context,
+    executable,
+    executing,
+    jaxprs,
+    jits,
+    objects,
+    portable,
+    private,
+    program,
+    pytrees,
+)
 from .context import Context
 from .executable import CallingConvention, Executable
 from .signature import Leaf, Signature
@@ -21,16 +35,16 @@ from .target import target
 _X = np.arange(4, dtype=np.float32)
 
 
-def run() -> None:
-    """Probe every capability that is not lost already. A new thread is outside the caller's traces and contexts."""
+def run(probes: dict[str, Callable[[], None]]) -> None:
+    """Probe those capabilities that are not lost. A new thread is outside the caller's traces and contexts."""
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as thread:
-        thread.submit(_run).result()
+        thread.submit(_run, probes).result()
 
 
-def _run() -> None:
+def _run(probes: dict[str, Callable[[], None]]) -> None:
     with jax.disable_jit(False), jax.transfer_guard("allow"), jax.no_tracing(False), jax.debug_key_reuse(False):
         jax.devices()  # A backend that does not start is the user's error to see, and no fault of a capability.
-        for name, probe in _PROBES.items():
+        for name, probe in probes.items():
             try:
                 if not capabilities.why_not(name):
                     probe()
@@ -183,6 +197,26 @@ def _interception() -> None:
     _expect(private.hide_from_tracebacks(__file__) is private.hide_from_locations(__file__), "a file was not hidden")
 
 
+def _interpreter() -> None:
+    device, calls = jax.local_devices()[0], []
+
+    def negate(call: executing.Call) -> Any:
+        calls.append(
+            (call.placement(), call.program().devices[0], all(jaxprs.is_stock(e.primitive) for e in call.jaxpr.eqns))
+        )
+        return call.answer([-call.values()[1]], (device, False))
+
+    jitted, placed = _sample(), jax.device_put(_X, device)
+    result, fastpath, asks_again = executing.miss(jitted, negate, placed, _X)
+    _expect((result["out"].tolist(), fastpath, asks_again) == ((-_X).tolist(), None, True), "a call went unanswered")
+    placement = (device, False) if device.platform == "cpu" and not executing.is_watched() else None
+    _expect(calls == [(placement, device, True)], "a call was misread")
+    _expect(executing.Call.of(jitted, (_X, _X), {}, [_X, _X])[0].donated == [], "a trace was misread")
+    key = jax.core.ShapedArray((), jax.random.key_dtype("threefry2x32"))
+    words = jax.random.key_data(jaxprs.from_numpy(jaxprs.as_keys(np.array([1, 2], np.uint32)), key, device, False))
+    _expect(words.tolist() == [1, 2], "a key was not made")
+
+
 def _export() -> None:
     jitted = _sample()
     signature, _ = Signature.of(jitted, (_X, _X), {})
@@ -199,4 +233,4 @@ def _fork() -> None:
     raise AssertionError("a running backend went unnoticed")
 
 
-_PROBES = {name: globals()[f"_{name}"] for name in capabilities.ALL}
+ALL = {name: globals()[f"_{name}"] for name in capabilities.ALL}

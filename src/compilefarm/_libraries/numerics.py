@@ -77,7 +77,8 @@ numpy, scipy = _NumPy(), _SciPy()
 
 RULES = Rules(
     reviewed=f"{CORE} scipy",
-    bookkeeping={"jax": "compile_or_get_cached _all_registries _cpp_pjit _get_fastpath_data"},  # We replace three.
+    # We replace these.
+    bookkeeping={"jax": "compile_or_get_cached _all_registries _cpp_pjit _get_fastpath_data _pjit_call_impl_python"},
     carried=tuple(
         State(__name__, path, True)
         for path in ("numpy.print_options", "numpy.errors", "numpy.buffer_size", "scipy.errors")

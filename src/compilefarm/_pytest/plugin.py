@@ -26,6 +26,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="MODE",
         help="--compilefarm, where auto skips tracing on later runs and verify checks that it could (default: always)",
     )
+    parser.getgroup("compilefarm").addoption(
+        "--compilefarm-interpret",
+        choices=["exact", "all", "never"],
+        metavar="MODE",
+        help="--compilefarm, where all interprets whatever it can, and so rounds differently (default: exact)",
+    )
     parser.addini("compilefarm_cache", "the cache folder, relative to the ini file (default: COMPILEFARM_CACHE)")
     kind: Any = "int" if int(pytest.__version__.partition(".")[0]) >= 9 else None  # From 9 on, TOML keeps its types.
     parser.addini("compilefarm_workers", "at most this many, over all xdist processes", type=kind, default=None)
@@ -47,7 +53,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _set_up(config: pytest.Config, options: Any) -> None:
     retrace = getattr(options, "compilefarm_retrace", None)
-    caches_everything = retrace or getattr(options, "compilefarm", False)
+    interpret = getattr(options, "compilefarm_interpret", None)
+    caches_everything = retrace or interpret or getattr(options, "compilefarm", False)
     if folder := str(config.getini("compilefarm_cache")).strip():
         base = config.inipath.parent if config.inipath else config.invocation_params.dir
         patch = pytest.MonkeyPatch()
@@ -58,7 +65,7 @@ def _set_up(config: pytest.Config, options: Any) -> None:
     if caches_everything and not config.pluginmanager.has_plugin("compilefarm-summary"):
         from .summary import Summary
 
-        config.pluginmanager.register(Summary(config, retrace or "always"), "compilefarm-summary")
+        config.pluginmanager.register(Summary(config, retrace or "always", interpret), "compilefarm-summary")
 
 
 def _trace_here_if_covered(config: pytest.Config) -> None:

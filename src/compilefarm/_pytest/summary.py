@@ -9,20 +9,21 @@ import pytest
 from .._api.enable import hook
 from .._diagnosis.tally import Tally
 from .._errors import printable
+from .._settings import settings
 from .._storage.store import Store, resolve_folder
 
 _MOST_LISTED = 10
 
 
 class Summary:
-    def __init__(self, config: pytest.Config, retrace: str) -> None:
+    def __init__(self, config: pytest.Config, retrace: str, interpret: str | None) -> None:
         store = Store(resolve_folder(None))
         self._tally, patch = Tally(), pytest.MonkeyPatch()
         # Pytest can be run from a process that goes on afterwards.
         patch.setattr(hook, "tally", self._tally)
         config.add_cleanup(patch.undo)
-        config.add_cleanup(functools.partial(hook.use, hook.store, hook.retrace))
-        hook.use(store, retrace)
+        config.add_cleanup(functools.partial(hook.use, hook.store, hook.retrace, hook.interpret))
+        hook.use(store, retrace, interpret or settings().interpret)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from .._guards.guard import Evidence
 from .._reasons import Reason
-from .._settings import RETRACE_MODES, settings
+from .._settings import INTERPRET_MODES, RETRACE_MODES, settings
 from .._storage.entry import Entry
 from .._storage.store import CacheOption
 from .._unmocked import time
@@ -38,9 +38,12 @@ class Policy:
     salt: str | None = None
     timeout: float | None = None
     workers: int | None = None
+    interpret: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("retrace", self.retrace, RETRACE_MODES)
+        if self.interpret is not None:
+            check_choice("interpret", self.interpret, INTERPRET_MODES)
         if self.salt is not None and not isinstance(self.salt, str):
             raise TypeError(f"salt: {self.salt!r} is not a string. Give str(value), or None.")
         if self.timeout is not None:
@@ -50,9 +53,9 @@ class Policy:
                 raise ValueError(f"timeout: {self.timeout!r} is not positive. Give seconds, or None for no limit.")
 
     def in_force(self) -> "Policy":
-        """With `COMPILEFARM_RETRACE`, which overrides every function in a process."""
-        retrace = settings().retrace
-        return self if retrace == "auto" else dataclasses.replace(self, retrace=retrace)
+        """With `COMPILEFARM_RETRACE`, which overrides every function in a process, and `COMPILEFARM_INTERPRET`."""
+        retrace = self.retrace if settings().retrace == "auto" else settings().retrace
+        return dataclasses.replace(self, retrace=retrace, interpret=self.interpret or settings().interpret)
 
     def covering(self, inner: "Policy") -> "Policy":
         """For a function that is, or calls, one with a policy of its own. Both salts count, and the stricter mode."""

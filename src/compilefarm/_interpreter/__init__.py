@@ -1,0 +1,1 @@
+"""Evaluates jaxprs with NumPy. It knows no cache and no process."""
