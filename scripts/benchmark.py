@@ -1,12 +1,14 @@
-"""Times compilefarm against its peers, and prints the tables of docs/performance.md. Results must have jit's bits."""
+"""Times compilefarm against its peers, and prints the tables of docs/performance.md."""
 
 import argparse
+import sys
 
 from measures import (
     brief,
     call,
     cli,
     cluster,
+    first,
     growth,
     notebook,
     plot,
@@ -19,6 +21,12 @@ from measures import (
 )
 
 MEASURES = {
+    "giants": first.giants,
+    "first": first.programs,
+    "stacks": first.stacks,
+    "optax": first.optax,
+    "hot": first.hot,
+    "background": first.background,
     "programs": programs.main,
     "cold": ready.cold,
     "warm": ready.warm,
@@ -42,6 +50,7 @@ def main():
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--workloads", nargs="+", help="default: all that the measure knows")
     parser.add_argument("--repeats", type=int, default=3, help="interleaved; the median is shown")
+    parser.add_argument("--python", default=sys.executable, help="the interpreter that has the stacks' libraries")
     parser.add_argument("--plot", metavar="FILE.png", help="draw the ratios of cold and warm")
     options = parser.parse_args()
     if options.plot and not {"cold", "warm"} <= set(options.measures):

@@ -93,6 +93,10 @@ def compilefarm(jobs, folder):
     return cf.compile_all(jobs, cache=folder)
 
 
+def interpreted(jobs, folder):
+    return cf.compile_all(jobs, cache=folder, wait=False, interpret="all")
+
+
 def retraced(jobs, folder):
     return cf.compile_all(jobs, cache=folder, retrace="always")
 
@@ -140,9 +144,9 @@ def main(contender, workload, folder):
     functions = globals()[contender](jobs, folder)
     results = jax.block_until_ready([functions[name](*args) for name, (_, args) in jobs.items()])
     seconds = time.perf_counter() - started
-    routes = {report.route for function in functions.values() for report in getattr(function, "reports", ())}
-    if jax.default_backend() == "gpu":
-        NOTES["norms"] = [float(np.linalg.norm(np.ravel(leaf))) for leaf in jax.tree.leaves(results)]
+    routes = {report.route for function in functions.values() for report in getattr(function, "reports", ())} - {None}
+    NOTES["norms"] = [float(np.linalg.norm(np.ravel(leaf))) for leaf in jax.tree.leaves(results)]
+    NOTES["backend"] = jax.default_backend()
     print(
         json.dumps(
             {"ready": seconds, "checksum": checksum(results), "routes": sorted(routes), "jobs": len(jobs)} | NOTES

@@ -40,7 +40,7 @@ def box(box):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(box, name):
     box.write("main.py", EXAMPLES[name])
-    result = box.run(python=["-m", "pytest", "main.py"]) if "def test_" in EXAMPLES[name] else box.run()
+    result = box.run(python=["-m", "pytest"] * ("def test_" in EXAMPLES[name]) + ["main.py"], COMPILEFARM_INTERPRET="")
     assert result.stderr == ""
     if name.startswith("README"):
         assert (result.stdout, box.run().stdout) == ("worker\n", "cached\n")

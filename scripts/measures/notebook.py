@@ -31,9 +31,10 @@ def main(options):
             ours, result = first_call(lambda function: cf.jit(function, cache=cache), gain)
             if result != expected:
                 sys.exit("compilefarm and jit disagree")
-            rounds.append((theirs, ours))
+            at_once, _ = first_call(lambda function: cf.jit(function, cache=False, interpret="all"), gain)
+            rounds.append((theirs, ours, at_once))
     del sys.ps1
-    row(["edit", "jit", "compilefarm", "time over jit's"], heading=True)
+    row(["edit", "jit", "`cf.jit`", '`interpret="all"`', "speed of `cf.jit`", 'of `interpret="all"`'], heading=True)
     for name, chosen in ("the first", rounds[:1]), ("a later one", rounds[1:]):
-        theirs, ours = map(median, zip(*chosen, strict=True))
-        row([name, f"{theirs:.2f} s", f"{ours:.2f} s", f"{ours / theirs:.1f}"])
+        theirs, *ours = map(median, zip(*chosen, strict=True))
+        row([name, *(f"{each:.3f} s" for each in (theirs, *ours)), *(f"{theirs / each:.2f}" for each in ours)])

@@ -1,7 +1,6 @@
-"""Five whole programs that know nothing of compilefarm, under `run --retrace auto`. Their output must not change."""
+"""Five whole programs that know nothing of compilefarm, on a second run. Their output must not change."""
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -39,23 +38,22 @@ def measure(program, repeats):
             runs["plain"].append(run(program, []))
             runs["first"].append(run(program, OURS, **ours))
             runs["theirs"].append(run(program, [], **theirs))
-            runs["ahead"].append(run(program, OURS, **ours))
-            shutil.rmtree(f"{root}/{repeat}/v1/history")  # With it goes what the last run loaded.
-            runs["second"].append(run(program, OURS, **ours))
+            runs["auto"].append(run(program, OURS, **ours))
+            runs["default"].append(run(program, OURS[:3], **ours))
     if len({result["output"] for results in runs.values() for result in results}) > 1:
         sys.exit(f"{program}: the outputs differ")
 
     def figure(name, kind):
         return median(result[kind] for result in runs[name])
 
-    times = [figure(name, "after imports") for name in ("theirs", "second", "ahead")]
-    ratios = [times[0] / times[1], times[0] / times[2], figure("theirs", "whole") / figure("ahead", "whole")]
+    times = [figure(name, "after imports") for name in ("theirs", "default", "auto")]
+    ratios = [times[0] / times[1], times[0] / times[2], figure("theirs", "whole") / figure("auto", "whole")]
     ratios += [figure("first", "whole") / figure("plain", "whole")]
-    return times, [*ratios, figure("ahead", "memory") / figure("theirs", "memory")]
+    return times, [*ratios, figure("auto", "memory") / figure("theirs", "memory")]
 
 
 def main(options):
-    headings = ["JAX's cache", "compilefarm", "loading ahead", "speed over JAX's cache", "loading ahead"]
+    headings = ["JAX's cache", "`always`", "`auto`", "speed of `always`", "of `auto`"]
     row(["program", *headings, "whole process", "first run's time over plain", "peak memory"], heading=True)
     columns = []
     for program in options.workloads or sorted(path.stem for path in (SCRIPTS / "programs").glob("*.py")):

@@ -61,7 +61,7 @@ def run(contender, workload, folder, watch_memory=False, **variables):
 
 def agree(one, other):
     """Bit for bit. On a GPU two runs of jit itself may pick different kernels, so there the norms must be close."""
-    if "norms" in one:
+    if one["backend"] == "gpu":
         return all(
             math.isclose(*pair, rel_tol=0.01, abs_tol=1e-4) for pair in zip(one["norms"], other["norms"], strict=True)
         )

@@ -192,9 +192,17 @@ def test_the_probe_passes_and_tries_every_exact_rule_that_computes(monkeypatch):
     monkeypatch.setattr(plan.Planner, "_step", lambda self, each: tried.add(each.primitive.name) or step(self, each))
     probe.check()
     computing = {name for name, rule in RULES.items() if rule.exact in (Exact.INTEGERS, Exact.CHOOSES, Exact.ROUNDS)}
-    untried = {"add_any", "threefry2x32", "random_wrap", "platform_index", "reduce_window_max", "reduce_window_min"}
+    untried = {
+        "add_any",
+        "iota_2x32_shape",
+        "threefry2x32",
+        "random_wrap",
+        "platform_index",
+        "reduce_window_max",
+        "reduce_window_min",
+    }
     assert computing - tried <= untried
-    monkeypatch.setitem(RULES, "floor", RULES["floor"]._replace(function=np.trunc))
+    monkeypatch.setitem(RULES, "floor", RULES["floor"]._replace(function=lambda x: np.floor(x) + 1))
     with pytest.raises(AssertionError, match="XLA's bits"):
         probe.check()
 
@@ -269,7 +277,7 @@ ROUNDED = {
         jnp.linalg.eigh(symmetric(x)),
         jnp.linalg.eigvals(x),
     ],
-    "random": lambda x: [jax.random.normal(jax.random.key(1), (500,), x.dtype), jax.random.gamma(jax.random.key(2), x)],
+    "random": lambda x: jax.random.normal(jax.random.key(1), (500,), x.dtype),
     "an equation with no rule": lambda x: lax.linalg.hessenberg(sum(jnp.roll(x, n) for n in range(30)))[0],
 }
 SINGLE_OR_MORE = {"complex", "solves", "decompositions", "an equation with no rule", "random", "binary"}

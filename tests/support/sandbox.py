@@ -44,6 +44,7 @@ class Sandbox:
             **inherited,
             "COMPILEFARM_TRUST": "tracers",
             "COMPILEFARM_CACHE": str(self.cache),
+            "COMPILEFARM_INTERPRET": "never",  # Most tests are about executables, and their programs are tiny.
             "JAX_PLATFORMS": "cpu",
             "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONPATH": os.pathsep.join(map(str, path)),

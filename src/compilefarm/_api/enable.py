@@ -59,7 +59,7 @@ class Hook:
         skips = self.retrace != "always" and not capabilities.lacking("interception", "signature", "context")
         interprets = self.interpret != "never" and not capabilities.lacking("interpreter", "signature", "context")
         with _process.collector_paused():
-            if store and store.folder and (skips or self.interpret == "all"):
+            if store and store.folder and (skips or interprets):
                 from .._driver.last_run import LastRun
 
                 self._last_run = LastRun(store)
@@ -72,9 +72,7 @@ class Hook:
             if store and store.folder and interprets:
                 from .._driver.interpreting import Interpreter
 
-                interpreter = Interpreter(
-                    store, self.interpret, self, self._last_run if self.interpret == "all" else None
-                )
+                interpreter = Interpreter(store, self.interpret, self, self._last_run)
         if was_skipping or self._skipper:
             jits.intercept(self._skipper)
         executing.handle_by_default(interpreter)

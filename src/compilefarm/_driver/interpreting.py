@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from .._diagnosis.tally import Count, Tally
+from .._digest import digest
 from .._errors import log_ignored
 from .._interpreter import allowance
 from .._interpreter.plan import Planner
@@ -102,7 +103,7 @@ class Interpreter:
         if (planner := program.planner) is None:
             return None
         cost, started = planner.plan.cost, time.perf_counter()
-        left = cost.allowance - (program.spent or 0)
+        left = cost.allowance(self._is_exact) - (program.spent or 0)
         if program.spent is None and self._last_run and self._last_run.is_noted(_as_hot(call)):
             left = 0
 
@@ -140,12 +141,12 @@ class Interpreter:
                 if not planner.has_its_constants():  # Only the interpreter still has them as the first call had.
                     program.spent = -math.inf
                     return seconds > 0
+                if self._last_run:
+                    self._last_run.note(_as_hot(call))
                 if self._is_exact:
                     return True
                 from .switching import Switch  # A program with nothing hot never pays for importing this.
 
-                if self._last_run:
-                    self._last_run.note(_as_hot(call))
                 program.switch = Switch(call, cost, self._store, self._owner)
             return program.switch.has_arrived() or (program.switch.has_failed and seconds > cost.to_compile)
 
@@ -153,4 +154,6 @@ class Interpreter:
 def _as_hot(call: Call) -> str:
     """A note for the next run, which outlasts most edits."""
     shapes = [aval.shape for aval in (*call.jaxpr.in_avals[:8], *call.jaxpr.out_avals[:8])]
-    return f"hot {call.name} {shapes}"
+    equations = call.jaxpr.eqns if len(call.jaxpr.eqns) < 3 else ()  # These tell one eager slice from another.
+    given = [value for each in equations for value in each.params.values() if type(value) is tuple]
+    return digest(f"hot {call.name} {shapes} {[item for value in given for item in value if type(item) is int]}")

@@ -286,7 +286,8 @@ class _Miss(jits.Watcher):
         self._started = time.perf_counter()
 
     def wants_an_executable(self) -> bool:
-        return context.is_outermost() and time.perf_counter() - self._started > _SLOW_TRACE
+        is_slow = time.perf_counter() - self._started > _SLOW_TRACE
+        return is_slow and context.is_outermost() and not jits.is_an_operation(self._request.jitted)
 
     def will_compile(self) -> None:
         """A call that raises, is interpreted or is served from JAX's memory never gets here, and so costs no worker."""

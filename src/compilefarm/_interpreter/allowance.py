@@ -13,7 +13,9 @@ MOST_BYTES = 48 << 20  # That a run may hold besides its arguments. XLA fuses op
 _TO_COMPILE, _TO_INTERPRET = 5e-4, 3e-6  # Seconds for an equation.
 _FOR_AN_ITEM, _FOR_A_PRODUCT = 1e-9, 5e-11
 _SLOWER = {"random_bits": 40, "threefry2x32": 40, "erf_inv": 20, "sort": 60, "gather": 5, "scatter": 20, "fft": 20}
-_SHARE = 0.25  # Of its compile time, that is spent on interpreting a program before it counts as hot.
+# The share of its compile time that is spent on interpreting a program before it counts as hot. If the caller will have
+# to wait for the compile, the whole is what limits the loss best.
+_SHARE = 0.25
 
 
 class Cost(NamedTuple):
@@ -25,9 +27,8 @@ class Cost(NamedTuple):
     def to_compile(self) -> float:
         return SMALLEST_COMPILE + _TO_COMPILE * self.equations
 
-    @property
-    def allowance(self) -> float:
-        return _SHARE * self.to_compile
+    def allowance(self, will_wait: bool) -> float:
+        return self.to_compile if will_wait else max(_SHARE * self.to_compile, SMALLEST_COMPILE)
 
 
 def of_equation(equation: Any, inner: Sequence[Cost]) -> Cost:

@@ -14,6 +14,7 @@ from .allowance import Cost
 from .table import RULES, NoRule, Rule
 
 _WORTH_FREEING = 1 << 12  # Bytes.
+_TO_DISPATCH = 1e-4  # Seconds.
 
 
 class _Step(NamedTuple):
@@ -77,7 +78,7 @@ class Planner:
         self._is_exact, self._plans = is_exact, dict[int, tuple[Any, Plan]]()
         self._is_stock, self._alone = functools.cache(jaxprs.is_stock), 0
         self._constants: list[tuple[Any, Any, Any]] = []  # Each as it was given, with its type and our copy.
-        self._constant_bytes = 0
+        self._constant_bytes, self._substitutes = 0, dict[Any, tuple[Callable[..., list[Any]], Cost]]()
         if is_exact:
             exactness.rounds(jaxpr, {})
         self.plan, self._plans = self._plan_of(jaxpr), {}
@@ -148,20 +149,26 @@ class Planner:
 
     def _step(self, equation: Any) -> tuple[Callable[..., Any], Cost, Rule | None]:
         name, parameters = equation.primitive.name, jaxprs.parameters(equation)
+        if not self._is_exact:
+            parameters.pop("accuracy", None)
         rule = RULES.get(name) if self._is_stock(equation.primitive) else None
         if rule and parameters.keys() <= rule.takes | rule.ignores and not equation.ctx.xla_metadata:
             return (*self._by_rule(equation, rule, parameters), rule)
         if self._is_exact:
             raise NoRule(f"{name} has no rule for its parameters")
-        function: Callable[..., Any] | None
-        if lowering := jaxprs.python_lowering(equation):
-            function = plan = self._plan_of(lowering)
-            cost = plan.cost
-        elif not equation.effects and "callback" not in parameters and (function := jaxprs.compiled_alone(equation)):
-            self._alone, cost = self._alone + 1, Cost(1, allowance.of_equation(equation, ()).seconds * 20)
-        else:
-            raise NoRule(f"{name} has no rule")
+        if (kind := jaxprs.kind_of(equation)) not in self._substitutes:
+            self._substitutes[kind] = self._substitute(equation)
+        function, cost = self._substitutes[kind]
         return function if equation.primitive.multiple_results else lambda *values: function(*values)[0], cost, None
+
+    def _substitute(self, equation: Any) -> tuple[Callable[..., list[Any]], Cost]:
+        """For a primitive with no rule: the Python function that it is lowered by, or else its own executable."""
+        if lowering := jaxprs.python_lowering(equation):
+            return (plan := self._plan_of(lowering)), plan.cost
+        if equation.effects or "callback" in equation.params or not (alone := jaxprs.compiled_alone(equation)):
+            raise NoRule(f"{equation.primitive.name} has no rule")
+        self._alone += 1
+        return alone, Cost(1, allowance.of_equation(equation, ()).seconds + _TO_DISPATCH)
 
     def _by_rule(self, equation: Any, rule: Rule, parameters: dict[str, Any]) -> tuple[Callable[..., Any], Cost]:
         function, inner = rule.function, list[Cost]()

@@ -86,7 +86,8 @@ class Call:
 
     def is_ready(self) -> bool:
         """Whether its arguments have been computed."""
-        return all(value.is_ready() for value in self.arguments if objects.is_array(value))
+        arrays = (getattr(value, "_base_array", value) for value in self.arguments if objects.is_array(value))
+        return all(array.is_ready() for array in arrays)
 
     def values(self) -> list[Any]:
         return list(map(jaxprs.to_numpy, self.arguments, self.jaxpr.in_avals))

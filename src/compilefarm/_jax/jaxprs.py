@@ -81,6 +81,15 @@ def parameters(equation: Any) -> dict[str, Any]:
     return found
 
 
+def kind_of(equation: Any) -> Any:
+    """Equal for equations that do the same to their operands."""
+    kind = equation.primitive, equation.ctx, *equation.params.items(), *(operand.aval for operand in equation.invars)
+    try:
+        return hash(kind), repr([type(value) for value in equation.params.values()]), kind
+    except TypeError:
+        return equation
+
+
 def _says_nothing(name: str, value: Any) -> bool:
     if name.endswith(("shardings", "layouts")) or name == "devices":
         return all(each is None or type(each).__name__ == "UnspecifiedValue" for each in value)

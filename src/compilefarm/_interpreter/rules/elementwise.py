@@ -16,7 +16,7 @@ _UFUNCS: dict[Exact, dict[str, Any]] = {
     | {"gt": np.greater, "ge": np.greater_equal, "max": np.maximum, "min": np.minimum, "is_finite": np.isfinite}
     | {"neg": np.negative, "abs": np.abs, "sign": np.sign, "floor": np.floor, "ceil": np.ceil},
     Exact.INTEGERS: {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
-    Exact.NEVER: {name: getattr(np, name) for name in "exp exp2 expm1 log log2 log1p cbrt real imag".split()}  # noqa: SIM905
+    Exact.NEVER: {name: getattr(np, name) for name in "exp exp2 expm1 log log2 cbrt real imag".split()}  # noqa: SIM905
     | {name: getattr(np, name) for name in "sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh atan2".split()},  # noqa: SIM905
 }
 for _exact, _functions in _UFUNCS.items():
@@ -34,6 +34,15 @@ elementwise("clamp", Exact.CHOOSES)(lambda low, x, high: np.minimum(np.maximum(x
 elementwise("polynomial", ignores="unroll")(
     lambda x, *coefficients: functools.reduce(lambda total, each: total * x + each, reversed(coefficients))
 )
+
+
+@elementwise("log1p")
+def _log1p(x: Any) -> Any:
+    """NumPy's loses all precision on a small complex number."""
+    if x.dtype.kind != "c":
+        return np.log1p(x)
+    small = np.log1p(x.real * (2 + x.real) + x.imag**2) / 2 + 1j * np.arctan2(x.imag, 1 + x.real)
+    return np.where(abs(x) < 0.5, small, np.log1p(x))
 
 
 @elementwise("complex")

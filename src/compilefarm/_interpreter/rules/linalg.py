@@ -6,13 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ..table import Exact, NoRule, rule
+from ..._jax.jaxprs import HALVES
+from ..table import NoRule, rule
+
+on_matrices = functools.partial(rule, halves=True)
 
 
 def _each_matrix(solve: Callable[..., Any], outs: Any, *operands: Any) -> list[Any]:
     """`solve` is given `scipy.linalg` and one matrix of each operand."""
     from scipy import linalg
 
+    if operands[0].dtype in HALVES:
+        raise NoRule("LAPACK has no 16-bit floats")
     results = [np.empty(out.shape, out.dtype) for out in outs]
     for index in np.ndindex(operands[0].shape[:-2]) if any(result.size for result in results) else ():
         for result, value in zip(results, solve(linalg, *(x[index] for x in operands)), strict=True):
@@ -26,16 +31,16 @@ def _finite(x: Any) -> Any:
     return x
 
 
-@rule("cholesky")
+@on_matrices("cholesky")
 def _cholesky(x: Any, *, outs: Any) -> Any:
     def solve(linalg: Any, matrix: Any) -> Any:
-        factor, failure = linalg.get_lapack_funcs("potrf", [matrix])(matrix, lower=True)
-        return [np.nan if failure else factor]
+        lower, failure = linalg.get_lapack_funcs("potrf", [matrix])(matrix, lower=True)
+        return [np.nan if failure else lower]
 
     return _each_matrix(solve, outs, x)[0]
 
 
-@rule("triangular_solve")
+@on_matrices("triangular_solve")
 def _triangular_solve(
     a: Any,
     b: Any,
@@ -54,7 +59,7 @@ def _triangular_solve(
     return _each_matrix(solve, outs, a.conj() if conjugate_a else a, b)[0]
 
 
-@rule("lu_pivots_to_permutation", Exact.NEVER)
+@on_matrices("lu_pivots_to_permutation")
 def _permutation(pivots: Any, *, permutation_size: int) -> Any:
     result = np.tile(np.arange(permutation_size, dtype=np.int32), (*pivots.shape[:-1], 1))
     for index in np.ndindex(pivots.shape[:-1]):
@@ -64,24 +69,24 @@ def _permutation(pivots: Any, *, permutation_size: int) -> Any:
     return result
 
 
-@rule("lu")
+@on_matrices("lu")
 def _lu(x: Any, *, outs: Any) -> Any:
     factors, pivots = _each_matrix(lambda linalg, a: linalg.get_lapack_funcs("getrf", [a])(a)[:2], outs[:2], x)
     return factors, pivots, _permutation(pivots, permutation_size=x.shape[-2])
 
 
-@rule("qr")
+@on_matrices("qr")
 def _qr(x: Any, *, pivoting: bool, full_matrices: bool, outs: Any) -> Any:
     mode = "full" if full_matrices else "economic"
     return _each_matrix(lambda linalg, a: linalg.qr(a, mode=mode, pivoting=pivoting), outs, _finite(x))
 
 
-@rule("eigh", ignores="sort_eigenvalues")
+@on_matrices("eigh", ignores="sort_eigenvalues")
 def _eigh(x: Any, *, lower: bool, outs: Any) -> Any:
     return _each_matrix(lambda linalg, a: linalg.eigh(a, lower=lower, driver="evd")[::-1], outs, _finite(x))
 
 
-@rule("svd")
+@on_matrices("svd")
 def _svd(x: Any, *, full_matrices: bool, compute_uv: bool, outs: Any) -> Any:
     def solve(linalg: Any, matrix: Any) -> Any:
         decompose = functools.partial(linalg.svd, matrix, full_matrices)
@@ -93,7 +98,7 @@ def _svd(x: Any, *, full_matrices: bool, compute_uv: bool, outs: Any) -> Any:
     return _each_matrix(solve, outs, _finite(x))
 
 
-@rule("eig", ignores="enable_eigvec_derivs")
+@on_matrices("eig", ignores="enable_eigvec_derivs")
 def _eig(x: Any, *, compute_left_eigenvectors: bool, compute_right_eigenvectors: bool, outs: Any) -> Any:
     def solve(linalg: Any, matrix: Any) -> Any:
         found = linalg.eig(matrix, left=compute_left_eigenvectors, right=compute_right_eigenvectors)

@@ -45,6 +45,12 @@ def _stream(keys: Any, count: int) -> Any:
     return np.concatenate(_counted(keys, *np.split(counters, 2)), -1)[..., :count]
 
 
+@integers("iota_2x32_shape")
+def _counters(*, shape: Any) -> tuple[Any, Any]:
+    """The high and the low words of each item's flat index."""
+    return np.zeros(shape, np.uint32), np.arange(math.prod(shape), dtype=np.uint32).reshape(shape)
+
+
 integers("random_wrap", ignores="impl")(as_keys)
 integers("random_unwrap")(as_words)
 
