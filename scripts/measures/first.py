@@ -1,4 +1,4 @@
-"""First runs, with an empty cache, against plain JAX. Under "exact" the output must be the same, and under "all" close."""
+"""First runs, with an empty cache, against plain JAX. The output must be the same, or under "all" close."""
 
 import os
 import re

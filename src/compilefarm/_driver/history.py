@@ -7,12 +7,14 @@ import re
 import types
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._digest import digest
 from .._files import working_folder
 from .._fingerprint import packages, recipes
 from .._fingerprint.bindings import Binding
 from .._fingerprint.parts import differences
-from .._jax import objects
+from .._jax import jits, objects
 from .._reasons import Code, Reason
 from .._steps.values import Keyed, Request
 from .._storage.entry import Entry
@@ -65,6 +67,18 @@ def index(request: Request) -> str:
     return digest(f"{request.label}\0{identity(request.jitted)}\0{line}")
 
 
+def call_name(request: Request) -> str:
+    """Tells most of a run's calls apart, without a key, and survives an edit."""
+    assert request.signature
+    given = [*(static.value for static in request.signature.statics), *jits.primitives_parameters(request.jitted)]
+    simple = [value for value in given if _is_simple(value) or isinstance(value, np.dtype)]
+    return digest(f"{request.label} {[leaf[:3] for leaf in request.signature.leaves]} {simple}")
+
+
+def _is_simple(value: Any) -> bool:
+    return type(value) in _SIMPLE or (type(value) is tuple and _SIMPLE.issuperset(map(type, value[:_MOST_FIELDS])))
+
+
 def labelled_parts(request: Request, keyed: Keyed) -> dict[str, str]:
     """The key's, and finer ones that serve only to name a change: the arguments, and the fields of small objects."""
     assert request.signature
@@ -81,7 +95,7 @@ def labelled_parts(request: Request, keyed: Keyed) -> dict[str, str]:
 
 
 def _fields(stem: str, value: Any, depth: int) -> dict[str, str]:
-    if type(value) in _SIMPLE or (type(value) is tuple and _SIMPLE.issuperset(map(type, value[:_MOST_FIELDS]))):
+    if _is_simple(value):
         return {f"{stem}`": digest(repr(value))} if depth < 2 else {}
     if not depth or isinstance(value, type | types.ModuleType | types.FunctionType):
         return {}

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from .. import _process
 from .._diagnosis.tally import Count, Tally
 from .._digest import digest
 from .._errors import log_ignored
 from .._interpreter import allowance
 from .._interpreter.plan import Planner
 from .._interpreter.table import NoRule
-from .._jax import capabilities, executing, jits
+from .._jax import capabilities, context, executing, jits
 from .._jax.compiling import Provider
 from .._jax.executing import Call
 from .._signals import letting_signals_through
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from .switching import Switch
 
 _POLL = 1e-4  # Seconds.
+_NOISE = 5e-3  # A shorter run counts by its estimate, so that the same programs turn hot in every run.
 
 
 class Owner(Protocol):
@@ -89,7 +91,7 @@ class Interpreter:
             if call.donated or not executing.has_usual_arithmetic() or (watcher and watcher.wants_an_executable()):
                 return None
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), _process.collector_paused():
                 planner = Planner(call.jaxpr, self._is_exact) if call.placement() else None
         except Exception:
             log_ignored(f"planning {call.name}")
@@ -126,9 +128,12 @@ class Interpreter:
         except Exception:
             log_ignored(f"interpreting {call.name}")
             return None
+        seconds = time.perf_counter() - started
         if program.spent is None:
+            program.spent = 0
             self._owner.tally.count(Count(interpreted=1))
-        program.spent = 0 if program.spent is None else program.spent + time.perf_counter() - started + call.OVERHEAD
+        else:
+            program.spent += call.OVERHEAD + (seconds if seconds > _NOISE else cost.seconds)
         return answer
 
     def _is_time_to_switch(self, call: Call, program: _Program, seconds: float) -> bool:
@@ -144,6 +149,8 @@ class Interpreter:
                 if self._last_run:
                     self._last_run.note(_as_hot(call))
                 if self._is_exact:
+                    if watcher := jits.watcher():
+                        watcher.could_be_interpreted = context.is_outermost()
                     return True
                 from .switching import Switch  # A program with nothing hot never pays for importing this.
 
@@ -153,7 +160,7 @@ class Interpreter:
 
 def _as_hot(call: Call) -> str:
     """A note for the next run, which outlasts most edits."""
-    shapes = [aval.shape for aval in (*call.jaxpr.in_avals[:8], *call.jaxpr.out_avals[:8])]
+    types = [(aval.shape, aval.dtype, aval.weak_type) for aval in (*call.jaxpr.in_avals[:8], *call.jaxpr.out_avals[:8])]
     equations = call.jaxpr.eqns if len(call.jaxpr.eqns) < 3 else ()  # These tell one eager slice from another.
     given = [value for each in equations for value in each.params.values() if type(value) is tuple]
-    return digest(f"hot {call.name} {shapes} {[item for value in given for item in value if type(item) is int]}")
+    return digest(f"hot {call.name} {types} {[item for value in given for item in value if type(item) is int]}")

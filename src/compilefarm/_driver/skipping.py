@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import _libraries as libraries
 from .. import _process
-from .._digest import digest
 from .._errors import ignoring_errors, log_ignored
 from .._fingerprint.snapshot import Observer
 from .._guards import copies, writes
@@ -274,7 +273,7 @@ class _Miss(jits.Watcher):
     def __init__(self, skipper: Skipper, request: Request) -> None:
         assert request.signature
         self._skipper, self._request = skipper, request
-        self.name = digest(f"{request.label} {[(leaf.shape, leaf.dtype) for leaf in request.signature.leaves]}")
+        self.name = history.call_name(request)
         self._supplied: tuple[Program, Artifact, Any] | None = None
         self._convention: CallingConvention | None = None
         self._seconds = 0.0
@@ -307,6 +306,8 @@ class _Miss(jits.Watcher):
     @letting_signals_through
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         here, keyed, label = self._convention, self.keyed, self._request.label
+        if self.could_be_interpreted and self.is_key_postponed:  # Its trace is as quick as a key would be.
+            here = None
         if (cost := self._key_cost()) > max(self._seconds, _CHEAP_KEY):
             self._skipper.last_run.note_key_cost(self.name, cost)
         if (

@@ -40,7 +40,8 @@ def of_equation(equation: Any, inner: Sequence[Cost]) -> Cost:
         repeats = equation.params["length"] if name == "scan" else 1
         return Cost(sum(cost.equations for cost in inner), seconds * repeats, max(cost.bytes for cost in inner))
     items = max(
-        [each.aval.size for each in (*equation.invars[: name != "dynamic_slice"], *equation.outvars)], default=0
+        [math.prod(each.aval.shape) for each in (*equation.invars[: name != "dynamic_slice"], *equation.outvars)],
+        default=0,
     )
     products = scratch = 0
     if name == "dot_general":

@@ -65,6 +65,7 @@ def _check(function: Any, slots: list[Any], types: list[Any], results: int | sli
             raise NoRule(f"{function} did not give a {types[place]}")
 
 
+@functools.lru_cache(maxsize=4096)
 def _size(aval: Any) -> int:
     if (dtype := dtype_of(aval)) is None:
         raise NoRule(f"NumPy has no {aval}")

@@ -29,7 +29,7 @@ class _Lowered(BaseException):
 class Call:
     """A jit's call, once it has been traced."""
 
-    OVERHEAD = 5e-5  # The seconds that JAX takes to bring one here, which its C++ dispatcher would save.
+    OVERHEAD = 1e-4  # The seconds that it takes to bring one here and back, which JAX's C++ dispatcher would save.
 
     def __init__(self, arguments: Sequence[Any], parameters: dict[str, Any]) -> None:
         self.arguments, self._parameters = arguments, parameters
@@ -44,23 +44,25 @@ class Call:
 
     def placement(self) -> tuple[Any, bool] | None:
         """The device of its results, and whether they are committed to it. None unless it is plainly on one CPU."""
-        options = jaxprs.parameters(types.SimpleNamespace(params=self._parameters))
-        if options.keys() - {"jaxpr", "name", "donated_invars", "keep_unused", "inline", "compiler_options_kvs"}:
+        given = self._parameters
+        places = {*given["in_shardings"], *given["out_shardings"], *given["in_layouts"], *given["out_layouts"]}
+        if not all(map(jaxprs.is_unspecified, places)) or not given["ctx_mesh"].empty:
             return None
-        if options["compiler_options_kvs"] or is_watched() or not self._can_donate():
+        if given["compiler_options_kvs"] or is_watched() or not self._can_donate():
             return None
         committed: dict[int, Any] = {}
         for place, value in enumerate(self.arguments):
-            if isinstance(value, jax.Array):
-                if type(value.sharding) is not jax.sharding.SingleDeviceSharding or value.is_deleted():
+            if not isinstance(value, _HOST_VALUES):
+                if (
+                    type(getattr(value, "sharding", None)) is not jax.sharding.SingleDeviceSharding
+                    or value.is_deleted()
+                ):
                     return None
                 device: Any = next(iter(value.sharding.device_set))
                 if device.platform != "cpu" or value.sharding != jaxprs.sharding_of(device):
                     return None
                 if value.committed:
                     committed[place] = device
-            elif not isinstance(value, _HOST_VALUES):
-                return None
         used = self._used() if committed else ()
         devices = {device for place, device in committed.items() if used[place]}
         device = next(iter(devices)) if devices else private.default_device()

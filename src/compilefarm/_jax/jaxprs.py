@@ -41,7 +41,10 @@ def as_words(keys: Any) -> Any:
 
 def to_numpy(value: Any, aval: Any) -> Any:
     """It may share memory with the value."""
-    return np.asarray(value, aval.dtype) if isinstance(aval.dtype, np.dtype) else as_keys(value._base_array)
+    array = np.asarray(value, aval.dtype) if isinstance(aval.dtype, np.dtype) else as_keys(value._base_array)
+    if array.dtype == bool and array.view(np.uint8).max(initial=0) > 1:
+        raise ValueError("XLA and NumPy read a boolean differently if its byte is neither 0 nor 1")
+    return array
 
 
 def from_numpy(value: Any, aval: Any, device: Any, is_committed: bool) -> Any:
@@ -90,9 +93,13 @@ def kind_of(equation: Any) -> Any:
         return equation
 
 
+def is_unspecified(placement: Any) -> bool:
+    return placement is None or type(placement).__name__ == "UnspecifiedValue"
+
+
 def _says_nothing(name: str, value: Any) -> bool:
     if name.endswith(("shardings", "layouts")) or name == "devices":
-        return all(each is None or type(each).__name__ == "UnspecifiedValue" for each in value)
+        return all(map(is_unspecified, value))
     mesh = getattr(value, "mesh", value) if name.endswith(("sharding", "mesh")) else None
     return value is None or getattr(mesh, "empty", False)
 

@@ -18,6 +18,8 @@ __tracebackhide__ = True  # For pytest.
 class Watcher(contextlib.AbstractContextManager[None]):
     """Is entered around a call that JAX serves."""
 
+    could_be_interpreted = False  # It gets an executable only because it is hot.
+
     def wants_an_executable(self) -> bool:
         """Whether the call, which has just been traced, is better compiled than interpreted."""
         return False
@@ -126,14 +128,13 @@ def is_an_operation(jitted: Any) -> bool:
     return not function.__closure__ or hasattr(function, "_apply_primitive")
 
 
+def primitives_parameters(jitted: Any) -> list[Any]:
+    """If it is the jit behind one eager primitive."""
+    cells = jitted._fun.__closure__ if getattr(jitted._fun, "_apply_primitive", False) else ()
+    return [value for cell in cells if type(found := cell.cell_contents) is dict for value in found.values()]
+
+
 def wraps_a_trace(jitted: Any) -> bool:
     """Whether this is an eager `scan`, `cond` or the like, whose body JAX has traced already."""
-    if not getattr(jitted._fun, "_apply_primitive", False):
-        return False
-    held = [
-        value
-        for cell in jitted._fun.__closure__
-        if type(found := cell.cell_contents) is dict
-        for value in found.values()
-    ]
+    held = primitives_parameters(jitted)
     return any("Jaxpr" in type(value[0] if type(value) is tuple and value else value).__name__ for value in held)
