@@ -27,9 +27,11 @@ class Code(enum.Enum):
     COMPILER_PASS = "a compiler pass has been registered, and no key can see what it does"
     HANDLER = "{subject} is active"
     COSTLY_KEY = "its key takes longer than its trace"
+    LOWERED_BY_HAND = "`.lower()` traces in every run. Call the function itself, or use compile_all"
     WAS_INTERPRETED = "it needed no executable in the last run"
 
     # Why no worker got it.
+    RESTING = "no key of its last runs was used again, so no worker was started. Run it twice with no change"
     QUEUE_FULL = "the jobs that wait for a worker would hold too much memory"
     WORKERS_OFF = "workers is 0"
     INSIDE_WORKER = "it was requested inside a worker"

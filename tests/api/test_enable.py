@@ -127,10 +127,10 @@ def test_run_names_storms_keeps_the_cap_and_lets_the_program_configure_jax(box):
     )
     cold, warm = (box.run("model.py", python=RUN) for _ in range(2))
     assert cold.stdout == warm.stdout == "3\n" and len(box.take("compilers")) == 13
-    assert re.match(r"compilefarm: 11 hits, 13 compiles in [\d.]+ s, [\d.]+ s saved\n", cold.stderr)
+    assert re.match(r"compilefarm: 11 hits, 13 compiles in [\d.]+ s, -?[\d.]+ s saved\n", cold.stderr)
     assert "  12 compiles of slice from model.py:7: jit the caller, or use dynamic_slice\n" in cold.stderr
     assert "from model.py:8: they repeat" in cold.stderr
-    assert warm.stderr.startswith("compilefarm: 24 hits, 0 compiles")
+    assert warm.stderr.startswith("compilefarm: 24 hits, 0 compiles") and "slice" not in warm.stderr
     box.run("--cache", "small", "model.py", python=RUN, COMPILEFARM_CACHE_SIZE="10kB")
     assert 0 < sum(path.stat().st_size for path in box.home.glob("small/v1/programs/*/*")) <= 10_000
 
@@ -178,3 +178,15 @@ def test_a_program_sees_what_python_would_give_it(box, program, status):
 )
 def test_run_refuses_wrong_usage(box, arguments, message):
     assert message in box.run(*arguments, python=RUN, status=2).stderr
+
+
+def test_the_processes_that_a_program_starts_share_its_cache_and_its_hash_seed(box):
+    box.script("""
+        import multiprocessing, xla_log
+        def work(_): return hash("text"), float(jax.jit(jnp.cumsum)(x)[2])
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(2) as pool: print(*{work(0), *pool.map(work, range(2))})
+    """)
+    first, second = (box.run("main.py", python=RUN) for _ in range(2))
+    assert first.stdout == second.stdout and first.stdout.count("6.0") == 1 == first.stderr.count("compilefarm:")
+    assert len(set(box.take("compilers"))) == 1

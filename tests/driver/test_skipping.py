@@ -8,6 +8,9 @@ import pytest
 from clusters import install
 from sandbox import FOUR_CPUS, PYTEST, finished, is_running, until
 
+from compilefarm._driver.last_run import LastRun
+from compilefarm._storage.store import Store
+
 AUTO = ("-m", "compilefarm", "run", "--retrace", "auto", "main.py")
 # JAX itself says which functions it lowered.
 WATCHED = """
@@ -170,6 +173,48 @@ def test_a_costly_key_is_left_out_only_while_the_trace_is_quicker(box):
     box.run(python=AUTO, TRACE="1")
     assert "its key takes longer than its trace" in box.run(python=AUTO, TRACE="8").stderr
     assert "its key takes longer than its trace" not in box.run(python=AUTO, TRACE="8").stderr
+
+
+def test_a_call_whose_key_never_comes_round_rests_until_it_does(box):
+    runs = []
+    for key in [*range(9), 8, 8]:
+        run = LastRun(Store(str(box.cache)))
+        runs.append(run.deserves_a_worker("step", str(key)))
+        run.save()
+    assert [number for number, is_tried in enumerate(runs) if is_tried] == [0, 1, 3, 6, 9]
+
+
+def test_a_hit_that_loses_time_gets_no_key_in_the_next_run(box):
+    """The clock moves only as this says: checking a key's guards takes 50 s."""
+    program(box, """
+        from compilefarm._driver import skipping
+        from compilefarm._unmocked import time
+        ahead, clock, look_up = [], time.perf_counter, skipping.look_up
+        time.perf_counter = lambda: clock() + sum(ahead)
+        skipping.look_up = lambda *args, **options: ahead.append(50) or look_up(*args, **options)
+        print(jax.jit(lambda a: a * 2)(x))
+    """)  # fmt: skip
+    _, losing, resting = (box.run(python=AUTO) for _ in range(3))
+    assert re.search(r"1 trace skipped, -[45]\d\.\d s saved", losing.stderr)
+    assert "1 hit" in resting.stderr and not re.search(r"skipped|-\d\d", resting.stderr)
+
+
+def test_patches_that_an_import_makes_and_memo_tables_cost_no_run(box):
+    site = box.home / "site-packages"
+    install(site, "extras", "1", "import pathlib\npathlib.Path.ls = lambda self: list(self.iterdir())")
+    install(
+        site, "physics", "1", "import enum\nBits = enum.IntFlag('Bits', 'A B')\ndef gain(n): return int(n & Bits.A)"
+    )
+    program(box, """
+        sys.path.append(os.path.abspath("site-packages"))
+        import extras, pathlib, physics, time
+        physics.Bits(3)
+        def step(a): return a * physics.gain(1) * pathlib.Path("main.py").exists()
+        print(jax.jit(step)(x))
+        jax.jit(lambda a: time.sleep(0.2)).lower(x)
+    """)  # fmt: skip
+    warm = like_plain_jax(box)
+    assert "step" not in lowered(warm) and "`.lower()` traces in every run" in warm.stderr
 
 
 def test_verify_names_the_function_that_differs(box):

@@ -261,7 +261,7 @@ def test_a_wrong_cluster_is_refused_with_a_remedy(box):
     with pytest.raises(TypeError, match="Give a Dask Client"):
         cf.Farm(cluster=8786)
     program = "import sys, compilefarm; sys.modules['distributed'] = None; compilefarm.Farm(cluster='x')"
-    assert "pip install 'compilefarm[dask]'" in box.run(python=["-c", program], status=1).stderr
+    assert "pip install '.[dask]'" in box.run(python=["-c", program], status=1).stderr
 
 
 def local_cluster(**options):

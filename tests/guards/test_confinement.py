@@ -63,8 +63,8 @@ def test_a_trace_that_both_sides_make_writes_its_file_once(box, variables):
             return a
         cf.compile_all(f, (x,))
         assert open("notes").read() == "once"
-        assert cf.compile_all(f, (x,)).reports[0].code is None
-        open("word", "w").write("more")
-        assert cf.compile_all(f, (x,)).reports[0].code is not None
+        open("word", "w").write(", more")
+        cf.compile_all(f, (x,))
+        assert open("notes").read() == "once, more"
     """).write("word", "once")
     box.run(**variables)

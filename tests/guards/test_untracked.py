@@ -22,7 +22,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from checks import routes, x
+from checks import routes, went, x
 from clusters import install
 
 UNTRACKED = {
@@ -73,7 +73,8 @@ def test_it_is_traced_here_every_time(farm, name):
 
 @pytest.mark.parametrize("name", REPEATABLE)
 def test_its_seeded_twin_is_cached(farm, name):
-    assert [routes(farm.compile_all(calling(REPEATABLE[name]), (x,))) for _ in range(2)] == [["worker"], ["cached"]]
+    for route in "worker", "cached":
+        went(farm.compile_all(calling(REPEATABLE[name]), (x,)), route)
 
 
 def test_a_program_that_tracing_runs_is_run_once(farm):

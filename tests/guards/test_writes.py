@@ -18,7 +18,9 @@ def test_jobs_see_what_earlier_ones_wrote(farm):
             [lambda a, k=k, seen=seen: seen.append(k) or a * sum(seen) for k in (2, 3, 4)], (x,)
         )
         assert [function(x)[0] for function in functions] == [2, 5, 9] and seen == [2, 3, 4]
-        assert [routes(function)[0].replace("retraced", "worker") for function in functions] == expected
+        assert [routes(function)[0].replace("retraced", "worker") for function in functions] == expected, [
+            function.reports for function in functions
+        ]
 
 
 @pytest.mark.parametrize("options", [{}, {"maxsize": None}, {"typed": True}])

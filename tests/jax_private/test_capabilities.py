@@ -76,7 +76,7 @@ PROGRAM = """
             altered.__wrapped__ = real
         setattr(private, name, altered)
         capabilities.TESTED = ("0.0.1",)
-        if name in ("compile_or_get_cached", "registries"):  # JAX still has it, but no longer looks there.
+        if name in ("compile_or_get_cached", "registries", "execute"):  # JAX still has it, but no longer looks there.
             setattr(private, name, real)
             private.replace = lambda *args, replace=private.replace: args[0] == name or replace(*args)
 

@@ -37,10 +37,10 @@ def test_it_is_inert_until_asked(box):
 
 MARKED = """
     import helpers
+    import tracers
     def numbered(number):
         def function(a):
-            with open("order", "a") as file:
-                print(number, file=file)
+            tracers.sign("order", number)
             return a * number
         return function
     def helped(a):

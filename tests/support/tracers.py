@@ -5,10 +5,10 @@ import subprocess
 import time
 
 
-def sign(log="tracers"):
-    """Leave this process's id in a file, to show who traced a function."""
+def sign(log="tracers", number=None):
+    """Leave this process's id, or another number, in a file, to show who traced a function."""
     with open(log, "a") as file:
-        print(os.getpid(), file=file)
+        print(number or os.getpid(), file=file)
 
 
 def pid():

@@ -5,7 +5,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from .. import _process
-from .._diagnosis.tally import Count, Tally
+from .._driver.tally import Count, Tally
 from .._errors import log_ignored
 from .._settings import INTERPRET_MODES, RETRACE_MODES, settings
 from .._signals import letting_signals_through
@@ -57,7 +57,7 @@ class Hook:
         self.finish()
         was_skipping, self._skipper, self._last_run, interpreter = self._skipper, None, None, None
         skips = self.retrace != "always" and not capabilities.lacking("interception", "signature", "context")
-        interprets = self.interpret != "never" and not capabilities.lacking("interpreter", "signature", "context")
+        interprets = self.interpret != "never" and not capabilities.why_not("interpreter")
         with _process.collector_paused():
             if store and store.folder and (skips or interprets):
                 from .._driver.last_run import LastRun
@@ -119,10 +119,12 @@ class Hook:
             return None
         return self._last_run.take(key, entry, program.devices, program.options.SerializeAsString())
 
-    def skipped(self, name: str, found: "Found", seconds: float) -> None:
+    def spent(self, seconds: float) -> None:
+        self.tally.count(Count(saved=-seconds))
+
+    def skipped(self, found: "Found", seconds: float) -> None:
         artifact, evidence = found
-        self.tally.add(name, artifact.program_key, seconds, artifact.program.header["seconds"] + evidence.seconds)
-        self.tally.count(Count(skipped=1))
+        self.tally.count(Count.of(seconds, artifact.program.header["seconds"] + evidence.seconds) + Count(skipped=1))
 
     def traced(self, name: str, seconds: float, reason: "Reason") -> None:
         self.tally.note_trace(name, seconds, str(reason))

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, cast
 
 
-def after_import(name: str, call: Callable[[], None]) -> None:
+def after_import(name: str, call: Callable[[], object]) -> None:
     if sys.modules.get(name):
         call()
     else:
@@ -18,7 +18,7 @@ def after_import(name: str, call: Callable[[], None]) -> None:
 class _Watcher:
     """A finder that waits for one module, and for any of ours that is importing it, since the call may need that."""
 
-    def __init__(self, name: str, call: Callable[[], None]) -> None:
+    def __init__(self, name: str, call: Callable[[], object]) -> None:
         self._name, self._call = name, call
         self._is_finding, self._depth = False, 0
 

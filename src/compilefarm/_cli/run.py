@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from .._errors import UsageError
 from .._settings import settings
@@ -12,9 +12,12 @@ from .._settings import settings
 if TYPE_CHECKING:
     import argparse
 
-    from .._diagnosis.tally import Tally
+    from .._driver.tally import Tally
+    from .._storage.store import Store
 
-_MODES = "_COMPILEFARM_RUN_MODES"  # It carries the flags across the exec, and the program never sees it.
+# It holds the modes, whether the process is the first, and the Python that it is for.
+_VARIABLE = "_COMPILEFARM_RUN"
+_SEED = "history", "5" * 32
 
 
 def run(options: "argparse.Namespace") -> int:
@@ -29,10 +32,12 @@ def run(options: "argparse.Namespace") -> int:
         raise UsageError(f"{program[0]}: there is no such script. Check the path, or give -m for a module.")
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise UsageError("run: it cannot work under python -E, -I or -S. Call compilefarm.enable() in the program.")
-    folder = open_store(options.cache).folder
+    folder = (store := open_store(options.cache)).folder
     boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))}
-    environment[_MODES] = f"{options.retrace} {options.interpret or settings().interpret}"
+    environment[_VARIABLE] = f"{options.retrace} {options.interpret or settings().interpret} first {sys.prefix}"
+    if "PYTHONHASHSEED" not in environment and (seed := _hash_seed(store)):
+        environment["PYTHONHASHSEED"] = seed
     if (options.cache or settings().cache) and folder:  # The processes that it starts may be in other folders.
         environment["COMPILEFARM_CACHE"] = folder
     if signing_key := settings().signing_key:
@@ -44,15 +49,36 @@ def run(options: "argparse.Namespace") -> int:
     os.execve(sys.executable, command, environment)
 
 
-def attach() -> None:
-    """In the program's process, before the program."""
-    from .._api.enable import enable, hook
-    from .._diagnosis.tally import Tally
+def _hash_seed(store: "Store") -> str | None:
+    """One secret seed for each cache. A trace that follows the order of a set would otherwise never give a hit."""
+    from .._storage.entry import Entry
 
-    hook.tally = Tally()
-    retrace, interpret = cast(Any, os.environ.pop(_MODES).split())
+    if not store.read(*_SEED):
+        store.write(*_SEED, Entry.of({"name": "a hash seed", "seed": int.from_bytes(os.urandom(4)) | 1}))
+    entry = store.read(*_SEED)
+    return entry and str(entry.header["seed"])
+
+
+def attach(order: str, path: str) -> None:
+    """In the program's process, before the program. A process that it starts is silent, and waits for JAX's import."""
+    from .._api.import_hook import after_import
+
+    retrace, interpret, which, prefix = order.split(" ", 3)
+    # The processes that it starts inherit these, though `os.environ` does not show them.
+    os.putenv(_VARIABLE, f"{retrace} {interpret} later {prefix}")
+    os.putenv("PYTHONPATH", path)
+    if which == "first":
+        atexit.register(_sum_up, _enable(retrace, interpret), os.getpid())
+    else:
+        after_import("jax", lambda: _enable(retrace, interpret))
+
+
+def _enable(retrace: Any, interpret: Any) -> "Tally":
+    from .._api.enable import enable, hook
+
+    hook.tally.is_shown = True
     enable(retrace=retrace, interpret=interpret)
-    atexit.register(_sum_up, hook.tally, os.getpid())
+    return hook.tally
 
 
 def _sum_up(tally: "Tally", owner: int) -> None:

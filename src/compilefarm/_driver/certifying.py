@@ -10,6 +10,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from .. import _libraries as libraries
 from .._errors import ignoring_errors
 from .._executors import resources
 from .._executors.host import Host
@@ -20,6 +21,7 @@ from .._executors.tasks import TaskBuilder
 from .._exit import wait_at_exit
 from .._fingerprint import packages
 from .._fingerprint.snapshot import Observer
+from .._guards.check import Checker
 from .._guards.guard import Guard
 from .._reasons import Code, Fallback, Reason
 from .._steps.certify import CompiledHere
@@ -30,6 +32,7 @@ from .._storage.store import Store
 from . import history, pipeline
 from .batch import Batch, Purpose
 from .job import Job
+from .last_run import LastRun
 from .orders import with_orders
 from .pipeline import Plan, Progress
 
@@ -63,6 +66,7 @@ class Certification:
             if not self._certifier.can_store:
                 self.end()
                 raise Fallback(Code.NO_CACHE)
+            self._is_in_a_closer_copy = self._certifier.repeats_imports
             self._answer = self._batch.dispatch(
                 None, self._certifier.for_its_worker(self._plan), Progress(Result(self._plan.request.label))
             )
@@ -70,6 +74,11 @@ class Certification:
     def compare(self, here: CompiledHere, on_difference: Callable[[], None]) -> None:
         def conclude(answer: "Future[Progress]") -> None:
             assert self._plan.keyed
+            with ignoring_errors("looking for patches"):
+                if self._lacks_an_import(answer.result()):
+                    self._answer = None
+                    self.send()
+                    return self.compare(here, on_difference)
             reason: Reason | None = Reason(Code.WORKER_FAILED, "did not finish")
             with self._certifier.publishing, ignoring_errors("certifying a key"):
                 if self._plan.keyed.key in self._certifier.withdrawn:
@@ -83,6 +92,21 @@ class Certification:
         assert self._answer
         self._answer.add_done_callback(conclude)
 
+    def _lacks_an_import(self, answer: Progress) -> bool:
+        """Whether to try again, once, in a worker that has made all of this process's imports.
+
+        That is worth its cost if Python or JAX is patched here, since one package's import often does so for others.
+        """
+        assert self._plan.keyed
+        if self._is_in_a_closer_copy or not answer.certificate:
+            return False
+        read_page, fingerprint = self._batch.page_reader(self._plan.request), self._plan.keyed.snapshot.fingerprint
+        broken = Checker(fingerprint.is_jaxs_own).check(answer.certificate.evidence, fingerprint, read_page, ())
+        if broken and (libraries.is_core(broken.module) or broken.module.partition(".")[0] in sys.stdlib_module_names):
+            self._certifier.note_patches()
+            return True
+        return False
+
     def end(self, reason: Reason | None = None) -> None:
         """A trace that has begun is left to finish, since stopping it would cost its worker."""
         del self._batch, self._plan, self._answer  # They hold the user's objects.
@@ -92,10 +116,11 @@ class Certification:
 class Certifier:
     """It has two workers, so that the evidence for JAX's own operations holds no library's state."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, last_run: LastRun) -> None:
         host, workers = Host(is_silent=True), resources.requested_workers(None)
         self._pools = {own: WorkerPool(0 if workers == 0 else 1, _LINGER, host=host) for own in (False, True)}
-        self._store, self._pages = store, functions.Pages()
+        self._store, self._last_run, self._pages = store, last_run, functions.Pages()
+        self._closer: set[bool] = set()  # The pools whose workers have all of this process's imports.
         self._builder: TaskBuilder | None = None
         self._reached: frozenset[str] = frozenset()
         self._differing: frozenset[str] = frozenset()  # The subjects of installed state that is not as workers have it.
@@ -143,8 +168,25 @@ class Certifier:
 
     def for_its_worker(self, plan: Plan) -> Plan:
         assert plan.keyed and plan.order
-        self._pools[plan.keyed.snapshot.fingerprint.is_jaxs_own].keep_fork_server()
-        return plan._replace(order=plan.order._replace(wants_a_new_worker=self._needs_a_new_worker(plan.keyed)))
+        is_own, task, is_new = (
+            plan.keyed.snapshot.fingerprint.is_jaxs_own,
+            plan.order.task,
+            self._needs_a_new_worker(plan.keyed),
+        )
+        self._pools[is_own].keep_fork_server()
+        if self.repeats_imports:
+            public = [name for name in sys.modules.copy() if "._" not in name and packages.is_installed(name)]
+            task = dataclasses.replace(task, parcel=dataclasses.replace(task.parcel, modules=tuple(public)))
+            is_new |= is_own not in self._closer
+            self._closer.add(is_own)
+        return plan._replace(order=plan.order._replace(task=task, wants_a_new_worker=is_new))
+
+    @property
+    def repeats_imports(self) -> bool:
+        return self._last_run.is_noted("patched")
+
+    def note_patches(self) -> None:
+        self._last_run.note("patched")
 
     def _needs_a_new_worker(self, keyed: Keyed) -> bool:
         """A worker's evidence includes what its earlier jobs read, so they must have used no other libraries."""

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from .. import _process
-from .._diagnosis.tally import Count, Tally
 from .._digest import digest
 from .._errors import log_ignored
 from .._interpreter import allowance
@@ -23,6 +22,7 @@ from .._signals import letting_signals_through
 from .._storage import verdicts
 from .._storage.store import Store
 from .._unmocked import time
+from .tally import Count, Tally
 
 if TYPE_CHECKING:
     from .last_run import LastRun

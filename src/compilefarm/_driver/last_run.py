@@ -23,6 +23,7 @@ from . import history
 # How far loading runs ahead of use. What is loaded and then not used is held for no longer than that.
 _MOST_AHEAD, _MOST_LARGE_AHEAD, _MOST_BYTES_AHEAD = 48, 4, 32 << 20
 _OVERHEAD = 128 << 10  # Bytes that even the smallest executable takes once it is loaded.
+_LONGEST_REST = 64  # Runs.
 _MOST_REMEMBERED, _SMALL = 20_000, 1 << 16
 # Each turn at the GIL delays the running program. So the small ones share a thread, and the program's own reads the
 # files and unpacks those. The large ones are what it would wait for, so they do not queue behind them.
@@ -34,6 +35,15 @@ class _Load(NamedTuple):
     key: str
     options: int  # A place in the list of distinct ones.
     size: int
+
+
+class _Tries(NamedTuple):
+    """Of a call that has missed in every run for a while."""
+
+    key: str
+    was_sent: bool  # That key, to a worker.
+    failures: int
+    rest: int  # The runs that are still to go without a worker.
 
 
 def _index() -> str:
@@ -56,6 +66,7 @@ class LastRun:
         self._options: dict[tuple[Any, bytes], int] = {}
         self._earlier_notes, self._notes = frozenset(self._stored["notes"]), set[str]()
         self._earlier_costs, self._key_costs = self._stored.get("key costs", {}), dict[str, float]()
+        self._earlier_tries, self._tries = self._stored.get("tries", {}), dict[str, _Tries]()
 
     def key_cost(self, name: str) -> float:
         """The seconds that this call's key took in the last run, if its trace took fewer."""
@@ -63,6 +74,19 @@ class LastRun:
 
     def note_key_cost(self, name: str, seconds: float) -> None:
         self._key_costs[name] = seconds
+
+    def deserves_a_worker(self, name: str, key: str) -> bool:
+        """For a call that has missed. After two runs whose workers led to no hit, it rests for 1, 2, 4... runs.
+
+        A key that has stayed the same since it was last passed over is tried at once: the edits have stopped.
+        """
+        last = _Tries(*self._earlier_tries.get(name, ("", True, 0, 0)))
+        is_tried = not last.rest or (key == last.key and not last.was_sent)
+        if is_tried:
+            self._tries[name] = _Tries(key, True, last.failures + 1, min(2**last.failures // 2, _LONGEST_REST))
+        else:
+            self._tries[name] = _Tries(key, last.was_sent and key == last.key, last.failures, last.rest - 1)
+        return is_tried
 
     def is_noted(self, name: str) -> bool:
         if name in self._earlier_notes:
@@ -118,7 +142,7 @@ class LastRun:
 
     def save(self) -> None:
         options = [(addresses, packed.hex()) for addresses, packed in self._options]
-        notes = {"notes": sorted(self._notes), "key costs": self._key_costs}
+        notes = {"notes": sorted(self._notes), "key costs": self._key_costs, "tries": self._tries}
         body = json.dumps({"loads": list(self._used.values()), "options": options} | notes)
         if (self._used or any(notes.values())) and json.loads(body) != self._stored:
             self._store.write(history.KIND, self._name, Entry.of({"name": "a run's loads"}, body.encode()))

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from .certifying import Certification, Certifier
 
 _CHEAP_KEY = 0.02  # Seconds.
+_BEARABLE_LOSS, _BEARABLE_SHARE = 0.3, 0.05  # Seconds, and of the whole run.
 _SLOW_TRACE = 0.1  # Seconds. Such a trace is worth skipping, and only a call with an executable can skip it.
 _MOST_SIGNATURES = 2048  # For one function, as in JAX's own caches.
 
@@ -48,7 +49,8 @@ _MOST_SIGNATURES = 2048  # For one function, as in JAX's own caches.
 class Listener(Protocol):
     def settle(self) -> None: ...
 
-    def skipped(self, name: str, found: Found, seconds: float) -> None: ...
+    def spent(self, seconds: float) -> None: ...
+    def skipped(self, found: Found, seconds: float) -> None: ...
 
     def traced(self, name: str, seconds: float, reason: Reason) -> None: ...
 
@@ -78,6 +80,8 @@ class Skipper:
         self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
         self._by_code: defaultdict[types.CodeType, dict[str, _Traced]] = defaultdict(dict)
         self._asked: set[str] = set()
+        self._losses: defaultdict[str, float] = defaultdict(float)  # By call: our time, less the time that it saved.
+        self._began = time.perf_counter()
         self._certifier: Certifier | None = None
         self._thread, self._lock = threading.local(), threading.RLock()
         calling.clear_with_jax(self)
@@ -143,14 +147,17 @@ class Skipper:
             if isinstance(found, Found) and keyed.policy.retrace == "verify":
                 miss.expected = found
             elif isinstance(found, Found):
+                self._losses[miss.name] += time.perf_counter() - started - found.evidence.seconds
                 executable = self._load(request, keyed, found)
-                self.listener.skipped(request.label, found, time.perf_counter() - started)
+                self.listener.skipped(found, time.perf_counter() - started)
                 return executable
             else:
                 miss.reason = found.reason or miss.reason
                 miss.certification = self._certification(request, keyed, observer, found)
         except Fallback as fallback:
             miss.reason = fallback.reason
+            self._losses[miss.name] += time.perf_counter() - started
+        self.listener.spent(time.perf_counter() - started)
         return miss
 
     def _expects_to_interpret(self, jitted: Any, name: str) -> bool:
@@ -202,6 +209,8 @@ class Skipper:
             reason = Reason(Code.STATE_DIFFERS, str(missed.state))
             accept(Evidence().refused(reason, missed.state), keyed.key, request.label, self.store)
             raise Fallback(*reason)
+        if not self.last_run.deserves_a_worker(history.call_name(request), keyed.key):
+            raise Fallback(Code.RESTING)
         from .certifying import Certifier  # A run that only hits never pays for importing this.
         from .pipeline import Plan
 
@@ -210,13 +219,22 @@ class Skipper:
                 return None
             self._asked.add(keyed.key)
             if not self._certifier or not self._certifier.is_usable:
-                self._certifier = Certifier(self.store)
+                self._certifier = Certifier(self.store, self.last_run)
             plan = Plan(request, Stopwatch(), 0, keyed, reason=missed.reason)
             return self._certifier.prepare(plan, observer, missed.state)
 
     def finish(self) -> None:
+        """If skipping has not paid in this run, the calls that lost time get no key in the next."""
+        started, losses = time.perf_counter(), self._losses.copy()
+        if sum(losses.values()) > max(_BEARABLE_LOSS, _BEARABLE_SHARE * (started - self._began)):
+            for name in [name for name, loss in losses.items() if loss > 0]:
+                self.last_run.note_key_cost(name, losses[name])
         if self._certifier:
             self._certifier.finish()
+            self.listener.spent(time.perf_counter() - started)
+
+    def lowered(self, jitted: Any, seconds: float) -> None:
+        self.listener.traced(history.qualified_name(jitted), seconds, Reason(Code.LOWERED_BY_HAND))
 
     # JAX keeps a trace, and uses it again even after what it read has changed. A skipped trace is not there to be used,
     # so the keys of a program that relies on this are withdrawn.

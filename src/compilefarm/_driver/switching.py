@@ -5,7 +5,6 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from .._diagnosis.tally import Count
 from .._errors import log_ignored
 from .._executors import pool as pools
 from .._executors import resources, tasks
@@ -23,6 +22,7 @@ from .._storage import programs
 from .._storage.entry import Entry
 from .._storage.store import Store
 from .._unmocked import time
+from .tally import Count
 
 if TYPE_CHECKING:
     from .interpreting import Owner

@@ -139,7 +139,7 @@ class Builder:
     def build(self, task: Task) -> Built | Lowered | Counted | Refused | Raised | Outdated:
         self._objects, self._jobs_taken = [], self._jobs_taken + 1
         _reset_peak_memory()
-        outcome: Built | Lowered | Counted | Refused | Raised
+        outcome: Built | Lowered | Counted | Refused | Raised | Outdated
         try:
             if task.caller.is_remote:
                 _require_fit(task)
@@ -217,7 +217,9 @@ class Builder:
             options = {name: options.get(name, value) for name, value in self._context.options.items()}
         return Observer(Context(options, now.scopes, now.legacy_mesh, now.foreign), task.parcel.absent)
 
-    def _build(self, task: Task, caught: list[warnings.WarningMessage]) -> Built | Lowered | Counted | Refused:
+    def _build(
+        self, task: Task, caught: list[warnings.WarningMessage]
+    ) -> Built | Lowered | Counted | Refused | Outdated:
         watch, recorder = Stopwatch(self._announce), self._recorder
         with contextlib.ExitStack() as stack:
             with watch.phase("unpack"):
@@ -228,7 +230,8 @@ class Builder:
                 observer = self._observe(task)
                 before = observer.snapshot(self._jitted, signature)
                 if before.digest != task.digest:
-                    return Refused(Reason(Code.COPY_DIFFERS), before.parts)
+                    # An earlier job's trace may have left a setting changed.
+                    return Outdated() if self._jobs_taken > 1 else Refused(Reason(Code.COPY_DIFFERS), before.parts)
                 self._objects, ambient = before.fingerprint.objects, _ambient_state()
                 recorder.state.before_job(observer.graph.installed)
                 journal = Journal(self._objects)

@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
@@ -116,7 +117,7 @@ def _kill(process: Any) -> None:
     process.kill()
 
 
-def _preload(modules: list[str]) -> None:
+def _preload(modules: Sequence[str]) -> None:
     """Import libraries here, once, and not in every worker. A failure will show again in the worker."""
     for name in modules:
         top = name.partition(".")[0]

@@ -128,7 +128,7 @@ class Host:
         assert self._fork_server
         socket.send_fds(self._fork_server.control, [b"w"], descriptors)
 
-    def request_worker(self, modules: frozenset[str]) -> tuple[list[socket.socket], list[socket.socket]]:
+    def request_worker(self, modules: tuple[str, ...]) -> tuple[list[socket.socket], list[socket.socket]]:
         """The parent's ends of a new worker's sockets, for its status, its tasks and its stages, and then its own.
 
         Those must stay open until it answers, because macOS loses a descriptor that is closed on its way.
@@ -143,7 +143,7 @@ class Host:
             except ConnectionError:  # A dying process closes its sockets some time before it can be seen to have ended.
                 self.stop()
                 self._send_to_fork_server(descriptors)
-            send(pairs[0][0], sorted(modules))
+            send(pairs[0][0], modules)
             stack.pop_all()
         _open.update(end for pair in pairs for end in pair)
         return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]

@@ -56,7 +56,7 @@ class Parcel:
 
     data: bytes
     buffers: list[Any]
-    modules: frozenset[str]
+    modules: tuple[str, ...]  # The installed ones for the fork server to import, in order.
     absent: frozenset[str]
     token: str = dataclasses.field(default_factory=_token)
 

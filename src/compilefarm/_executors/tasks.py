@@ -94,7 +94,7 @@ class TaskBuilder:
             raise Fallback(Code.NOT_PICKLED, "it", summary(error)) from error
         modules = frozenset().union(*(keyed.snapshot.fingerprint.modules for _, keyed in jobs))
         buffers = list(map(pickle.PickleBuffer, aside.buffers))
-        return Parcel(data, buffers, frozenset(filter(sys.modules.get, modules)), frozenset(bindings.absent))
+        return Parcel(data, buffers, tuple(sorted(filter(sys.modules.get, modules))), frozenset(bindings.absent))
 
     def task(
         self, request: Request, keyed: Keyed, parcel: Parcel, index: int, cache: str | None, only_counts: bool
@@ -140,7 +140,7 @@ def of_program(program: Program) -> Task:
     """For a program that has been lowered here. Its worker imports nothing of the user's, and needs no key."""
     startup = startups.with_devices((), jax.local_devices(), background=True)
     caller = CallerState(dict(os.environ), "", [], [], 0, {}, frozenset(), b"", target(), jax.local_device_count())
-    parcel = Parcel(program.pack(), [], frozenset(), frozenset())
+    parcel = Parcel(program.pack(), [], (), frozenset())
     return Task(program.name, startup, caller, None, parcel, 0, "", None, {}, "", is_lowered=True)
 
 

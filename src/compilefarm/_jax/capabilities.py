@@ -31,7 +31,7 @@ ALL = {
     "user_pytrees": Capability("jobs with pytree classes of your own are traced in your process"),
     "jit_hook": Capability("new jobs are traced in your process, and functions do not pickle"),
     "interception": Capability("`enable` skips no trace", ("jit_hook", "fast_call")),
-    "interpreter": Capability("every program is compiled", ("interception",)),
+    "interpreter": Capability("every program is compiled", ("interception", "context")),
     "export": Capability("bundles cannot be saved or loaded", ("signature",)),
     "fork": Capability("workers start more slowly"),
 }

@@ -123,7 +123,8 @@ class Call:
 def is_watched() -> bool:
     """Whether something is on that has to see each executable."""
     is_on = any(private.options[name].value for name in _NEED_AN_EXECUTABLE if name in private.options)
-    is_profiled = any(value for name, value in vars(private.profiling).items() if name.endswith("session"))
+    profiling = vars(private.profiling)
+    is_profiled = profiling["session" if "session" in profiling else "profile_session"] is not None
     return is_on or is_profiled or context.wants_to_see_traces() or rules.has_compiler_passes()
 
 

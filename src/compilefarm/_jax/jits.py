@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from .._unmocked import time
 from . import calling, objects, private
 from .executable import Executable
 
@@ -39,6 +40,9 @@ class Interceptor(Protocol):
         self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Executable, list[Any]] | Watcher | None:
         """An executable with the call's arrays. Otherwise JAX serves the call."""
+
+    def lowered(self, jitted: Any, seconds: float) -> None:
+        """Its `lower` method has been called."""
 
     def forget(self, function: Any) -> None:
         """A jit of this function has had its cache cleared."""
@@ -72,12 +76,22 @@ def adopt(jitted: Any, interceptor: Interceptor | None = None) -> Any:
         if type(wrapper) is types.FunctionType and wrapper.__name__ == "cache_miss" and wrapper is not jitted._fun:
             cell = (wrapper.__closure__ or ())[wrapper.__code__.co_freevars.index("fun")]
             cell.cell_contents = functools.partial(_miss, interceptor, weakref.ref(jitted), cell.cell_contents)
-    if (clear := type(jitted).clear_cache) is not _clear_cache:  # JAX sets it again for each jit that it makes.
-        _stock["clear_cache"], type(jitted).clear_cache = clear, _clear_cache
+    for name, ours in ("clear_cache", _clear_cache), ("lower", _lower):  # JAX sets them again for each new jit.
+        if (stock := getattr(type(jitted), name)) is not ours:
+            _stock[name] = stock
+            setattr(type(jitted), name, ours)
     return jitted
 
 
-_stock: dict[str, Callable[[Any], None]] = {}
+_stock: dict[str, Callable[..., Any]] = {}
+
+
+def _lower(jitted: Any, /, *args: Any, **kwargs: Any) -> Any:
+    started = time.perf_counter()
+    lowered = _stock["lower"](jitted, *args, **kwargs)
+    if _interceptor:
+        _interceptor.lowered(jitted, time.perf_counter() - started)
+    return lowered
 
 
 def _clear_cache(jitted: Any) -> None:

@@ -211,6 +211,7 @@ def _interpreter() -> None:
     _expect((result["out"].tolist(), fastpath, asks_again) == ((-_X).tolist(), None, True), "a call went unanswered")
     placement = (device, False) if device.platform == "cpu" and not executing.is_watched() else None
     _expect(calls == [(placement, device, True)], "a call was misread")
+    _expect(executing.miss(_sample(), lambda call: None, _X, _X)[1], "a call that was passed on got no executable")
     _expect(executing.Call.of(jitted, (_X, _X), {}, [_X, _X])[0].donated == [], "a trace was misread")
     key = jax.core.ShapedArray((), jax.random.key_dtype("threefry2x32"))
     words = jax.random.key_data(jaxprs.from_numpy(jaxprs.as_keys(np.array([1, 2], np.uint32)), key, device, False))

@@ -106,7 +106,7 @@ RULES = Rules(
             __doc__ __module__ __file__ __path__ __cached__ __loader__ __spec__ __builtins__ __warningregistry__
             __slotnames__ __annotations__ __annotations_cache__ __annotate_func__ __static_attributes__ _abc_impl
             __abstractmethods__ __dataclass_fields__ __dataclass_params__ __dict__ __weakref__ __orig_bases__
-            __orig_class__ __parameters__ __classdictcell__ cache_token _hash
+            __orig_class__ __parameters__ __classdictcell__ cache_token _hash _value2member_map_
             _classSetupFailed _class_cleanups tearDown_exceptions
         """,
         "typing": "_check_generic _collect_parameters",  # Importing typing_extensions replaces them.

@@ -16,9 +16,9 @@ from .._api.enable import hook
 from .._api.farm import Farm
 from .._api.function import Function, settled_context
 from .._api.request import jit_of, policy_of
-from .._diagnosis.tally import Count
 from .._driver.batch import Batch, Purpose
 from .._driver.job import Job
+from .._driver.tally import Count
 from .._errors import ignoring_errors
 from .._executors import resources
 from .._executors.scheduler import Urgency

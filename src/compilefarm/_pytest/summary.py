@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from .._api.enable import hook
-from .._diagnosis.tally import Tally
+from .._driver.tally import Tally
 from .._errors import printable
 from .._settings import settings
 from .._storage.store import Store, resolve_folder

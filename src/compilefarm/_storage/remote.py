@@ -23,7 +23,7 @@ from .store import Store
 
 _AT_ONCE = 32  # Requests, for each of the two round trips and for uploads.
 _TOO_SLOW = "it is slower than compiling. Check the network, or unset COMPILEFARM_REMOTE"
-EXTRA = "it needs an extra. Run `pip install 'compilefarm[remote]'`"
+EXTRA = "it needs an extra. Run `pip install '.[remote]'` in compilefarm's folder"
 
 
 def current() -> "Remote":

@@ -3,4 +3,4 @@
 try:
     import distributed  # noqa: F401
 except ImportError as error:
-    raise ImportError("cluster: Dask is not installed. Run: pip install 'compilefarm[dask]'") from error
+    raise ImportError("cluster: Dask is not installed. Run `pip install '.[dask]'` in compilefarm's folder.") from error

@@ -49,7 +49,7 @@ class Count:
         words += f", {_some(self.skipped, 'trace')} skipped" * bool(self.skipped)
         words += f", {self.interpreted} interpreted" * bool(self.interpreted)
         words += f", {_some(self.unfinished, 'compile')} unfinished" * bool(self.unfinished)
-        return f"{words}, {max(self.saved, 0):.1f} s saved"
+        return f"{words}, {self.saved:z.1f} s saved"
 
 
 class Tally:
@@ -59,7 +59,8 @@ class Tally:
         self.test = "(outside any test)"
         self.complaints: list[str] = []
         self._by_test: defaultdict[str, Count] = defaultdict(Count)
-        self._keys_by_line: defaultdict[tuple[str, str, int], list[tuple[str, bool]]] = defaultdict(list)
+        self._keys_by_line: defaultdict[tuple[str, str, int], list[str]] = defaultdict(list)
+        self._keys: set[str] = set()
         self._slow_traces: list[tuple[str, float, str]] = []
         self._lock = threading.Lock()
 
@@ -70,7 +71,9 @@ class Tally:
     def add(self, name: str, key: str, seconds: float, built_in: float | None) -> None:
         """A compile that this thread's callers asked for."""
         self.count(Count.of(seconds, built_in))
-        self._keys_by_line[name, *_callers_line()].append((key, built_in is not None))
+        if (built_in is None or key in self._keys) and (line := _callers_line()):  # Loading one twice is waste too.
+            self._keys_by_line[name, *line].append(key)
+        self._keys.add(key)
 
     def note_trace(self, name: str, seconds: float, reason: str) -> None:
         """One that might have been skipped."""
@@ -116,25 +119,25 @@ class Tally:
         return [_storm(*line, events) for line, events in ranked if len(events) >= _STORM]
 
 
-def _storm(name: str, file: str, line: int, events: list[tuple[str, bool]]) -> str:
-    hits = sum(is_hit for _, is_hit in events)
-    if len({key for key, _ in events}) * 2 <= len(events):
+def _storm(name: str, file: str, line: int, events: list[str]) -> str:
+    if len(set(events)) * 2 <= len(events):
         remedy = "they repeat, so make the function once, outside the loop"
     elif name == "slice":
         remedy = "jit the caller, or use dynamic_slice"
     else:
         remedy = "jit the caller, or keep its shapes and static arguments the same"
-    served = f" ({hits} came from the cache)" if hits else ""
-    return f"{len(events)} compiles of {name} from {_short(file)}:{line}: {remedy}{served}"
+    return f"{len(events)} compiles of {name} from {_short(file)}:{line}: {remedy}"
 
 
-def _callers_line() -> tuple[str, int]:
-    """The innermost line of the user's, or failing that of a library's."""
+def _callers_line() -> tuple[str, int] | None:
+    """The innermost line of the user's, or failing that of a library's. None while a library is being imported."""
     frame: FrameType | None = sys._getframe()
     library = None
     while frame:
         if _is_users_file(frame.f_code.co_filename):
             return frame.f_code.co_filename, frame.f_lineno
+        if frame.f_code.co_name == "_find_and_load":
+            return None
         if not library and str(frame.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING:
             library = frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
