@@ -12,8 +12,8 @@ from pathlib import Path
 
 del sys.argv[0]
 statements = ast.parse(Path(sys.argv[0]).read_text()).body
-imports = [statement for statement in statements if isinstance(statement, ast.Import | ast.ImportFrom)]
-exec(compile(ast.Module(imports, []), sys.argv[0], "exec"), {})
+last = max(place for place, statement in enumerate(statements) if isinstance(statement, ast.Import | ast.ImportFrom))
+exec(compile(ast.Module(statements[: last + 1], []), sys.argv[0], "exec"), {})
 started = time.perf_counter()
 runpy.run_path(sys.argv[0], run_name="__main__")
 print("timed:", time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=sys.stderr)

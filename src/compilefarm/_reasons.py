@@ -75,6 +75,19 @@ class Code(enum.Enum):
     CLUSTER_EMPTY = "the cluster has no machine"
 
 
+_BY_ARGUMENT = "Pass that in as an argument, or move it out of the function"
+_BY_TRUST = "If that reaches no result, name its package in COMPILEFARM_TRUST"
+# For the reasons that recur in every run, and do not say what to do about it.
+REMEDIES = {
+    **dict.fromkeys([Code.NO_FINGERPRINT, Code.PROCESS_DEPENDENT, Code.STATE_DIFFERS], f"{_BY_ARGUMENT}. {_BY_TRUST}"),
+    **dict.fromkeys([Code.NOT_PICKLED, Code.NOT_UNPICKLED, Code.COPY_DIFFERS, Code.OUTSIDE_KEY], _BY_ARGUMENT),
+    **dict.fromkeys([Code.NEW_OBJECT, Code.CANNOT_RETURN, Code.TRACES_DIFFER, Code.TRACE_REUSED], _BY_ARGUMENT),
+    **dict.fromkeys([Code.SIDE_EFFECTS, Code.RANDOM_STATE, Code.SPEAKS], "Do that outside the function"),
+    Code.HANDLER: "Call the function outside it",
+    Code.EDITABLE: "Install it without -e",
+}
+
+
 class Reason(NamedTuple):
     code: Code
     subject: str = ""

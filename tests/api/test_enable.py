@@ -190,3 +190,13 @@ def test_the_processes_that_a_program_starts_share_its_cache_and_its_hash_seed(b
     first, second = (box.run("main.py", python=RUN) for _ in range(2))
     assert first.stdout == second.stdout and first.stdout.count("6.0") == 1 == first.stderr.count("compilefarm:")
     assert len(set(box.take("compilers"))) == 1
+
+
+def test_an_executable_that_does_not_load_is_tried_once(box):
+    box.script("""
+        from compilefarm._jax.compiling import Program
+        def fail(*_): raise RuntimeError(print("loading"))
+        Program.load = fail
+        print(jax.jit(abs)(-2))
+    """)
+    assert [box.run("main.py", python=RUN).stdout for _ in range(3)] == ["2\n", "loading\n2\n", "2\n"]

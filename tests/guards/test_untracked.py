@@ -22,7 +22,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from checks import routes, went, x
+from checks import identical, routes, went, x
 from clusters import install
 
 UNTRACKED = {
@@ -138,6 +138,12 @@ def test_a_module_counts_with_its_class(farm, monkeypatch):
     assert farm.compile_all(lambda a: a * colorsys.ONE_THIRD, (x,))(x)[0] < 1
     monkeypatch.setattr(colorsys, "__class__", Overridden)
     assert farm.compile_all(lambda a: a * colorsys.ONE_THIRD, (x,))(x)[0] == 3
+
+
+def test_a_workers_keys_have_jaxs_own_implementation(farm):
+    key = jax.random.key(0)
+    function = farm.compile_all(lambda key: jax.random.gamma(key, x), (key,), retrace="verify")
+    identical(function(key), jax.random.gamma(key, x))
 
 
 def test_a_warning_filter_that_tracing_adds_is_added_here(farm):

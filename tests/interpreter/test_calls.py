@@ -70,6 +70,8 @@ ARRAYS = """
     show(jax.jit(jnp.flip)(jax.device_put(np.ones(4), jax.NamedSharding(jax.make_mesh((4,), ("i",)), jax.P()))))
     show(jnp.int32(2**31 - 1) + 1, jnp.float32(3e38) * 10, jax.jit(lambda a: a)(np.float64(1e-3)))
     fails(lambda: far + farther)
+    fails(lambda: jax.jit(lambda a: a[0])(np.array([1e300])))
+    with jax.transfer_guard_device_to_device("disallow"): fails(lambda: far * jnp.asarray(x))
     given = jnp.arange(3.0)
     show(jax.jit(jnp.flip, donate_argnums=0)(given))
     fails(lambda: given + 1)

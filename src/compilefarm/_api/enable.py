@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _process
 from .._driver.tally import Count, Tally
 from .._errors import log_ignored
+from .._reasons import REMEDIES
 from .._settings import INTERPRET_MODES, RETRACE_MODES, settings
 from .._signals import letting_signals_through
 from .._steps.values import Artifact, check_choice
@@ -127,7 +128,7 @@ class Hook:
         self.tally.count(Count.of(seconds, artifact.program.header["seconds"] + evidence.seconds) + Count(skipped=1))
 
     def traced(self, name: str, seconds: float, reason: "Reason") -> None:
-        self.tally.note_trace(name, seconds, str(reason))
+        self.tally.note_trace(name, seconds, ". ".join(filter(None, [str(reason), REMEDIES.get(reason.code)])))
 
     def _leave_to_jax(self) -> None:
         self.tally.count(Count(uncached=1))

@@ -10,7 +10,6 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from .. import _libraries as libraries
 from .._errors import ignoring_errors
 from .._executors import resources
 from .._executors.host import Host
@@ -21,6 +20,7 @@ from .._executors.tasks import TaskBuilder
 from .._exit import wait_at_exit
 from .._fingerprint import packages
 from .._fingerprint.snapshot import Observer
+from .._guards import state
 from .._guards.check import Checker
 from .._guards.guard import Guard
 from .._reasons import Code, Fallback, Reason
@@ -29,10 +29,10 @@ from .._steps.values import Keyed, Result
 from .._storage import functions
 from .._storage.entry import Entry
 from .._storage.store import Store
+from .._unmocked import time
 from . import history, pipeline
 from .batch import Batch, Purpose
 from .job import Job
-from .last_run import LastRun
 from .orders import with_orders
 from .pipeline import Plan, Progress
 
@@ -66,7 +66,7 @@ class Certification:
             if not self._certifier.can_store:
                 self.end()
                 raise Fallback(Code.NO_CACHE)
-            self._is_in_a_closer_copy = self._certifier.repeats_imports
+            self._patchers_sent = len(self._certifier.patchers)
             self._answer = self._batch.dispatch(
                 None, self._certifier.for_its_worker(self._plan), Progress(Result(self._plan.request.label))
             )
@@ -93,19 +93,13 @@ class Certification:
         self._answer.add_done_callback(conclude)
 
     def _lacks_an_import(self, answer: Progress) -> bool:
-        """Whether to try again, once, in a worker that has made all of this process's imports.
-
-        That is worth its cost if Python or JAX is patched here, since one package's import often does so for others.
-        """
+        """Whether to try again in a worker that has imported the installed modules that have patched this process."""
         assert self._plan.keyed
-        if self._is_in_a_closer_copy or not answer.certificate:
-            return False
         read_page, fingerprint = self._batch.page_reader(self._plan.request), self._plan.keyed.snapshot.fingerprint
-        broken = Checker(fingerprint.is_jaxs_own).check(answer.certificate.evidence, fingerprint, read_page, ())
-        if broken and (libraries.is_core(broken.module) or broken.module.partition(".")[0] in sys.stdlib_module_names):
-            self._certifier.note_patches()
-            return True
-        return False
+        evidence = answer.certificate and answer.certificate.evidence
+        broken = evidence and Checker(fingerprint.is_jaxs_own).check(evidence, fingerprint, read_page, ())
+        self._certifier.patchers |= dict.fromkeys(state.patchers(broken) if broken else ())
+        return bool(broken) and len(self._certifier.patchers) > self._patchers_sent
 
     def end(self, reason: Reason | None = None) -> None:
         """A trace that has begun is left to finish, since stopping it would cost its worker."""
@@ -116,11 +110,12 @@ class Certification:
 class Certifier:
     """It has two workers, so that the evidence for JAX's own operations holds no library's state."""
 
-    def __init__(self, store: Store, last_run: LastRun) -> None:
+    def __init__(self, store: Store, on_wait: Callable[[float], None]) -> None:
         host, workers = Host(is_silent=True), resources.requested_workers(None)
         self._pools = {own: WorkerPool(0 if workers == 0 else 1, _LINGER, host=host) for own in (False, True)}
-        self._store, self._last_run, self._pages = store, last_run, functions.Pages()
-        self._closer: set[bool] = set()  # The pools whose workers have all of this process's imports.
+        self._store, self._on_wait, self._pages = store, on_wait, functions.Pages()
+        self.patchers: dict[str, None] = {}  # Installed modules whose code has been found in another package.
+        self._imported: dict[bool, tuple[str, ...]] = dict.fromkeys(self._pools, ())  # Those that each worker has.
         self._builder: TaskBuilder | None = None
         self._reached: frozenset[str] = frozenset()
         self._differing: frozenset[str] = frozenset()  # The subjects of installed state that is not as workers have it.
@@ -168,25 +163,11 @@ class Certifier:
 
     def for_its_worker(self, plan: Plan) -> Plan:
         assert plan.keyed and plan.order
-        is_own, task, is_new = (
-            plan.keyed.snapshot.fingerprint.is_jaxs_own,
-            plan.order.task,
-            self._needs_a_new_worker(plan.keyed),
-        )
+        is_own, task, patchers = plan.keyed.snapshot.fingerprint.is_jaxs_own, plan.order.task, tuple(self.patchers)
         self._pools[is_own].keep_fork_server()
-        if self.repeats_imports:
-            public = [name for name in sys.modules.copy() if "._" not in name and packages.is_installed(name)]
-            task = dataclasses.replace(task, parcel=dataclasses.replace(task.parcel, modules=tuple(public)))
-            is_new |= is_own not in self._closer
-            self._closer.add(is_own)
+        is_new = self._needs_a_new_worker(plan.keyed) or self._imported[is_own] != patchers
+        self._imported[is_own], task = patchers, dataclasses.replace(task, patchers=patchers)
         return plan._replace(order=plan.order._replace(task=task, wants_a_new_worker=is_new))
-
-    @property
-    def repeats_imports(self) -> bool:
-        return self._last_run.is_noted("patched")
-
-    def note_patches(self) -> None:
-        self._last_run.note("patched")
 
     def _needs_a_new_worker(self, keyed: Keyed) -> bool:
         """A worker's evidence includes what its earlier jobs read, so they must have used no other libraries."""
@@ -200,6 +181,8 @@ class Certifier:
         """Wait for the keys that are still being certified."""
         pending = [each for each in self._pending.copy() if each.seconds] if self.is_usable else []
         limit = _TO_START_A_WORKER + _RUNS_TO_PAY_BACK * sum(each.seconds for each in pending)
+        started = time.perf_counter()
         wait_at_exit([each.done for each in pending], "finishing {} key(s) for the next run", limit)
+        self._on_wait(time.perf_counter() - started)
         for each in pending:
             each.seconds = 0  # Nobody waits for it twice.

@@ -219,19 +219,18 @@ class Skipper:
                 return None
             self._asked.add(keyed.key)
             if not self._certifier or not self._certifier.is_usable:
-                self._certifier = Certifier(self.store, self.last_run)
+                self._certifier = Certifier(self.store, self.listener.spent)
             plan = Plan(request, Stopwatch(), 0, keyed, reason=missed.reason)
             return self._certifier.prepare(plan, observer, missed.state)
 
     def finish(self) -> None:
         """If skipping has not paid in this run, the calls that lost time get no key in the next."""
-        started, losses = time.perf_counter(), self._losses.copy()
-        if sum(losses.values()) > max(_BEARABLE_LOSS, _BEARABLE_SHARE * (started - self._began)):
+        losses = self._losses.copy()
+        if sum(losses.values()) > max(_BEARABLE_LOSS, _BEARABLE_SHARE * (time.perf_counter() - self._began)):
             for name in [name for name, loss in losses.items() if loss > 0]:
                 self.last_run.note_key_cost(name, losses[name])
         if self._certifier:
             self._certifier.finish()
-            self.listener.spent(time.perf_counter() - started)
 
     def lowered(self, jitted: Any, seconds: float) -> None:
         self.listener.traced(history.qualified_name(jitted), seconds, Reason(Code.LOWERED_BY_HAND))

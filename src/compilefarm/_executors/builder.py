@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import importlib
 import logging
 import os
 import random
@@ -145,6 +146,8 @@ class Builder:
                 _require_fit(task)
             if task.caller is not self._caller:
                 self._enter(task.caller)
+            for module in task.patchers:
+                importlib.import_module(module)
             if self._recorder.is_outdated() or any(each in task.avoided for _, each in self._recorder.state.recorded):
                 return Outdated()
             with self._context.applied(), warnings.catch_warnings(record=True) as caught:

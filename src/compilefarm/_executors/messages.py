@@ -77,6 +77,7 @@ class Task:
     is_lowered: bool = False  # Its parcel is a lowered program, and the answer is an `Offer`.
     only_counts: bool = False  # Take a census of the trace, and go no further.
     is_traced_twice: bool = False  # The caller traces it too, so its writes to files are diverted.
+    patchers: tuple[str, ...] = ()  # Installed modules to import first, since they patch others.
     avoided: frozenset[str] = frozenset()  # Installed state that no earlier job of its worker's may have read.
 
 

@@ -189,6 +189,22 @@ def _may_come_later(subject: str, theirs: str, ours: str) -> bool:
     return is_added or (libraries.is_core(module) and ":" not in ours)
 
 
+def patchers(guard: Guard) -> list[str]:
+    """The installed modules of other packages whose functions are among what a guard on state covers."""
+    if guard.kind != "state":
+        return []
+    module, path, name = guard.subject.split(":")
+    members = namespace(module, path) or {}
+    values = list(members.values()) if path else [members.get(name)]
+    held = [value.fget if type(value) is property else getattr(value, "__func__", value) for value in values]
+    homes = [packages.installed_home(each.__globals__) for each in held if type(each) is types.FunctionType]
+    return [
+        home
+        for home in homes
+        if home and home.partition(".")[0] not in (module.partition(".")[0], *sys.stdlib_module_names)
+    ]
+
+
 class _Broken(NamedTuple):
     guard: Guard
     keys: list[list[Any]]  # If any, it matters only to a job that has all the objects of one of them in hand.

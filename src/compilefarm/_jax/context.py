@@ -98,6 +98,7 @@ _INERT = frozenset(
 _WATCHING = frozenset(
     ["jax_dump_ir_to", "jax_explain_cache_misses", "jax_log_checkpoint_residuals", "jax_log_compiles", "jax_no_tracing"]
 )
+_TRANSFERS = ("host_to_device", "device_to_host", "device_to_device")
 # JAX's own trace context leaves these out.
 _ALSO_AT_CALL_TIME = ("jax_default_prng_impl", "jax_optimization_level", "jax_memory_fitting_level")
 # A scope that lives elsewhere is still in JAX's trace context, and counts as foreign.
@@ -257,7 +258,7 @@ def is_outermost() -> bool:
 
 def wants_to_see_traces() -> bool:
     """Whether an option is on under which tracing or compiling says, writes or refuses something."""
-    guards = (private.options[f"jax_transfer_guard_{way}"].value for way in ("host_to_device", "device_to_host"))
+    guards = (private.options[f"jax_transfer_guard_{way}"].value for way in _TRANSFERS)
     is_on = any(private.options[name].value for name in _WATCHING if name in private.options)
     return (
         is_on

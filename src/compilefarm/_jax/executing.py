@@ -92,7 +92,9 @@ class Call:
         return all(array.is_ready() for array in arrays)
 
     def values(self) -> list[Any]:
-        return list(map(jaxprs.to_numpy, self.arguments, self.jaxpr.in_avals))
+        """Raises if a cast overflows, since JAX would warn of that."""
+        with np.errstate(all="raise"):
+            return list(map(jaxprs.to_numpy, self.arguments, self.jaxpr.in_avals))
 
     def answer(self, values: Sequence[Any], placement: tuple[Any, bool]) -> Any:
         """What JAX expects in return, for these results."""

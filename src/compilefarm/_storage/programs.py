@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._errors import log_ignored
+from .._errors import is_out_of_memory, log_ignored
 from .._fingerprint.target import earlier_target, is_ours, program_key, target
 from .._jax import executable
 from .._jax.compiling import Program
@@ -12,6 +12,7 @@ from .entry import Entry
 from .store import Store
 
 KIND = "programs"
+_REMEMBERED = 7 * 24 * 3600  # Seconds, for which an executable that did not load is compiled with no other try.
 
 
 def find(store: Store, key: str) -> Entry | None:
@@ -60,6 +61,9 @@ class Supplier:
         if loaded := self._load(program) or (self._bring(parts) and self._load(program)):
             return loaded
         self._before_compiling()
+        if (note := self._store.read(KIND, self.key)) and note.header.get("does_not_load_until", 0) > time.time():
+            self.was_cached, self.entry = False, None
+            return program.compile()
         with self._store.lock(self.key, wait=True):
             return self._load(program) or self._compile(program)
 
@@ -74,8 +78,11 @@ class Supplier:
         self.entry = find(self._store, self.key)
         try:
             return self._preloaded(self.key, self.entry, program) or (self.entry and program.load(self.entry.body()))
-        except Exception:  # XLA serializes some executables that it cannot load.
+        except Exception as error:  # XLA serializes some executables that it cannot load.
             log_ignored("loading an executable")
+            if not is_out_of_memory(error) and "NOT_FOUND" not in str(error):  # Those two depend on the process.
+                header = {"name": self._name, "seconds": 0, "does_not_load_until": time.time() + _REMEMBERED}
+                self._store.write(KIND, self.key, Entry.of(header))
             return None
 
     def _compile(self, program: Program) -> Any:
