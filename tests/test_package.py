@@ -93,6 +93,8 @@ def test_what_is_imported_is_what_is_declared():
         "distributed",
         "cryptography",
         "obstore",
-    }  # Only pytest imports the plugin. Others are extras.
+        "boto3",
+        "google",
+    }  # Only pytest imports the plugin. Others are extras, or used if they are there.
     declared.remove("flatbuffers")  # jax.export needs it to serialize, and does not require it.
     assert used - {"", "annotationlib", "numpy", "scipy", *sys.stdlib_module_names} == declared

@@ -200,3 +200,27 @@ def test_an_executable_that_does_not_load_is_tried_once(box):
         print(jax.jit(abs)(-2))
     """)
     assert [box.run("main.py", python=RUN).stdout for _ in range(3)] == ["2\n", "loading\n2\n", "2\n"]
+
+
+@pytest.mark.parametrize("option", ["EXPECT_PGLE", "INCLUDE_METADATA_IN_KEY"])
+def test_no_trace_is_skipped_under_the_options_of_jaxs_cache(box, option):
+    box.script("print(jax.jit(jnp.sin)(x))")
+    runs = [
+        box.run("--retrace", "auto", "main.py", python=RUN, **{f"JAX_COMPILATION_CACHE_{option}": on}) for on in "01"
+    ]
+    assert box.entries("functions") and "skipped" not in runs[1].stderr
+
+
+def test_custom_partitioning_keeps_jaxs_own_cache(box):
+    box.script("""
+        import xla_log
+        from jax.experimental.custom_partitioning import custom_partitioning
+        double = custom_partitioning(lambda a: a * 2)
+        double.def_partition(lambda mesh, given, result: (mesh, lambda a: a * 2, result.sharding, (given[0].sharding,)), sharding_rule="i -> i")
+        spread = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), "i"), jax.P("i"))
+        print(np.asarray(jax.jit(double)(jax.device_put(np.ones(4), spread))))
+    """)
+    theirs = {"JAX_COMPILATION_CACHE_DIR": "theirs", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    for compiles in 1, 0:
+        box.run("main.py", python=RUN, JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY="1", **theirs, **FOUR_CPUS)
+        assert len(box.take("compilers")) == compiles

@@ -1,10 +1,12 @@
 """Placement, on four CPU devices; the set-up of GPU workers, without hardware; and GPUs, where there are any."""
 
+import contextlib
 import json
 import shutil
 import socket
 import subprocess
 import sys
+import time
 from typing import NamedTuple
 
 import jax
@@ -15,8 +17,11 @@ from checks import routes, went, x
 from sandbox import FOUR_CPUS, Sandbox, finished
 
 from compilefarm._driver import pipeline
-from compilefarm._executors import startups
+from compilefarm._executors import gpus, startups
+from compilefarm._executors.pool import WorkerPool
+from compilefarm._guards import confinement
 from compilefarm._jax.program import Lowering
+from compilefarm._reasons import Code, Reason
 
 # Each is `(context, function, arguments)`.
 CASES = {
@@ -147,6 +152,7 @@ class Gpu(NamedTuple):
     id: int
     local_hardware_id: int
     platform: str = "gpu"
+    device_kind: str = "H100"
 
 
 GPUS = [Gpu(0, 4), Gpu(1, 5), Gpu(2, 7)]
@@ -158,6 +164,96 @@ def test_a_gpu_worker_sees_only_its_jobs_devices_and_never_preallocates(monkeypa
     assert (some.options["jax_cuda_visible_devices"], some.devices) == ("5,7", (("gpu", 1), ("gpu", 2)))
     assert (every.options["jax_cuda_visible_devices"], every.devices) == ("all", None)
     assert {startup.variables["XLA_PYTHON_CLIENT_PREALLOCATE"] for startup in (some, every)} == {"false"}
+
+
+def test_a_job_for_one_gpu_goes_to_any_of_its_kind():
+    everything = [*GPUS, Gpu(3, 8, device_kind="T4")]
+    startup = startups.with_devices({GPUS[0]}, everything, False)
+    others = startups.alternatives(startup, everything)
+    assert [(each.options["jax_cuda_visible_devices"], each.devices) for each in others] == [
+        (number, (("gpu", 0),)) for number in "457"
+    ]
+
+
+def as_on_a_gpu(monkeypatch, **changes):
+    """Workers have CPUs, and are told that they hold a GPU."""
+    real = startups.with_devices
+    monkeypatch.setattr(startups, "with_devices", lambda *args: real(*args)._replace(gpus=(0,), **changes))
+
+
+def test_workers_trace_side_by_side_and_take_turns_at_a_gpu(farm, monkeypatch, tmp_path):
+    def meeting(me, other):
+        def f(a):
+            tracers.sign(me)
+            while not tracers.signers(other):
+                time.sleep(0.02)
+            return a + len(me)
+
+        return f
+
+    as_on_a_gpu(monkeypatch)
+    assert [f(x)[0] for f in farm.compile_all([meeting("a", "bb"), meeting("bb", "a")], (x,), timeout=100)] == [2, 3]
+    monkeypatch.setattr(confinement, "folder", str(tmp_path))
+    startup = startups.with_devices((), jax.devices(), False)
+    with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
+        gpus.claim(startup, first, pytest.fail)
+        waits = []
+        gpus.claim(startup, second, lambda word: (waits.append(word), first.close()))
+    assert waits == ["waits"]
+
+
+@pytest.mark.parametrize("fault", ["memory", "no CUDA"])
+def test_a_job_whose_workers_gpu_fails_is_compiled_here_and_then_cached(farm, monkeypatch, fault):
+    def f(a):
+        if fault == "memory" and not tracers.signers():
+            tracers.sign()
+            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2GiB")
+        return a * 2
+
+    as_on_a_gpu(monkeypatch, backend="cpu" if fault == "memory" else "gpu")
+    assert farm.compile_all(f, (x,)).reports[0].code == "exclusive_device"
+    went(farm.compile_all(f, (x,)), "cached")
+
+
+def test_a_preallocated_gpu_is_opened_by_no_local_worker(farm, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    taken = Reason(Code.EXCLUSIVE_DEVICE, "a preallocated GPU")
+    monkeypatch.setattr(startups, "why_compile_here", lambda has_cluster: None if has_cluster else taken)
+    monkeypatch.setattr(WorkerPool, "has_cluster", True)
+    monkeypatch.setattr(farm._pool, "for_the_cluster", set())
+    monkeypatch.setattr(farm._pool, "_why_stranded", lambda kind: Reason(Code.CLUSTER_UNFIT))
+    assert farm.compile_all(abs, (x,)).reports[0].reason == str(taken)
+    (kind,) = farm._pool.for_the_cluster
+    monkeypatch.setattr(farm._pool, "_why_stranded", lambda kind: None)
+    assert not farm._pool._is_for_here(kind) and farm._pool._is_for_here(None)
+
+
+def test_stand_ins_for_a_gpu_lower_callbacks_and_explicit_meshes_and_list_devices(box):
+    """The caller's first CPU poses as a CUDA device, as a worker's does."""
+    box.script("""
+        from compilefarm._driver import pipeline
+        from compilefarm._executors import startups
+        from compilefarm._jax import devices
+        from compilefarm._jax.program import Lowering
+        jax.config.update("jax_num_cpu_devices", 2)
+        addresses, kind = (("gpu", 0), ("cpu", 0)), jax.sharding.AbstractDevice("NVIDIA H100", 132, "gpu")
+        real = startups.without_devices(False)
+        startups.without_devices = lambda _: real._replace(devices=addresses, abstract_device=kind, platform="cuda")
+        devices.stand_in_for(addresses, kind)
+        modules, certified, gpu = [], pipeline.certified, jax.devices()[0]
+        pipeline.certified = lambda *both: modules.append(both[0].module) or certified(*both)
+        def calls_back(a): return jax.pure_callback(np.sin, a, a)
+        def counts(a):
+            with devices.posing() if tracers.pid() == caller else contextlib.nullcontext():
+                return a * len(jax.devices("gpu")) + jax.device_count() + len(jax.devices("cpu"))
+        def sharded(a): return a + jnp.ones(3, out_sharding=jax.P("i"))
+        import contextlib, tracers
+        caller = os.getpid()
+        for function in calls_back, counts, sharded:
+            with jax.set_mesh(jax.make_mesh((1,), ("i",), devices=[gpu]) if function is sharded else None):
+                report = cf.compile_all(function, (x,)).reports[0]
+                assert modules and modules.pop() == Lowering(jax.jit(function).trace(x), "cuda").module_digest(), report
+    """).run(COMPILEFARM_COMPILE="here")
 
 
 def test_a_worker_that_sees_one_device_stands_in_for_the_parents(box):

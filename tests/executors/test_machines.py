@@ -8,6 +8,7 @@ import subprocess
 import sys
 import types
 
+import jax
 import pytest
 from checks import signers
 from hypothesis import given
@@ -80,6 +81,27 @@ def test_the_cuda_libraries_are_in_the_target(monkeypatch):
     versions = types.SimpleNamespace(cudnn_get_version=lambda: 91000, cublas_get_version=lambda: 120900)
     monkeypatch.setitem(sys.modules, "jax_cuda12_plugin._versions", versions)
     assert target.cuda_libraries() == "cudnn 91000, cublas 120900"
+
+
+def test_a_gpus_target_has_ptxas_and_not_the_cpu(monkeypatch, tmp_path):
+    (tmp_path / "ptxas").write_text("#!/bin/sh\necho Cuda compilation tools, release 12.9, V12.9.86")
+    (tmp_path / "ptxas").chmod(0o700)
+    gpu = types.SimpleNamespace(platform="gpu", client=jax.devices()[0].client, device_kind="H100")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(vars(sys.modules["jax._src.lib"]), "cuda_path", None)
+    monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
+    assert target.target()["ptxas"] == "12.9.86" and target.target().keys().isdisjoint(target.host())
+    assert target.earlier_targets()[0].items() >= target.host().items()
+
+
+def test_neither_pythons_patch_version_nor_etils_costs_a_compile(box):
+    box.script(
+        "import platform\nplatform.python_version = lambda real=platform.python_version(): os.environ.get('AS', real)",
+        JOB,
+    )
+    assert [route(box), route(box, AS="3.99.1")] == ["worker", "retraced"]
+    box.write("hidden/etils.py", "raise ImportError")
+    assert route(box, PYTHONPATH=f"{box.home / 'hidden'}:{box.environment()['PYTHONPATH']}") == "cached"
 
 
 AS_ON_WINDOWS = """

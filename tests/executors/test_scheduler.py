@@ -85,14 +85,6 @@ def test_a_wanted_job_that_was_postponed_is_tried_again_as_soon_as_another_ends(
     assert drain(scheduler) == "wb"
 
 
-def test_a_busy_gpu_holds_back_only_its_own_jobs():
-    first, second = Needs(gpus=frozenset([0])), Needs(gpus=frozenset([1]))
-    scheduler = filled(a=first, b=first, c=first, d=second, e=Needs(gpus=frozenset([0, 1])), f=Needs())
-    assert drain(scheduler) == "adf"
-    scheduler.finish("a")
-    assert drain(scheduler) == "b"
-
-
 def test_guesses_leave_a_worker_free():
     assert drain(filled(**dict.fromkeys("abcd", Needs(urgency=Urgency.GUESS))), workers=3) == "ab"
 

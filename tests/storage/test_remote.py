@@ -162,6 +162,45 @@ def test_what_is_trusted_and_what_is_shared(team, tmp_path):
         assert team.machine(COMPILEFARM_REMOTE=f"http://127.0.0.1:{port}", NO_PROXY="127.0.0.1") == (["cached"] * 2, [])
 
 
+def test_a_server_that_gives_no_length_is_read(team):
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def send_header(self, name, value):
+            if name != "Content-Length":
+                super().send_header(name, value)
+
+    with serving(functools.partial(Handler, directory=team.folder)) as port:
+        assert team.machine(COMPILEFARM_REMOTE=f"http://127.0.0.1:{port}", NO_PROXY="127.0.0.1") == (["cached"] * 2, [])
+
+
+def test_credentials_come_from_a_profile(s3, tmp_path, monkeypatch):
+    (tmp_path / "keys").write_text("[team]\naws_access_key_id = testing\naws_secret_access_key = testing")
+    profile = {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "keys"), "AWS_PROFILE": "team"}
+    nowhere = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_METADATA_ENDPOINT": s3["AWS_ENDPOINT_URL"]}
+    for name, value in (s3 | profile | nowhere).items():
+        monkeypatch.delenv(name, raising=False) if "KEY" in name else monkeypatch.setenv(name, value)
+    found = bucket.Bucket(s3["COMPILEFARM_REMOTE"], True)
+    assert found._credentials["credential_provider"]()["access_key_id"] == "testing"
+    found.put("name", b"content")
+    assert found.get("name") == b"content" and "~/.aws" in found.credentials_from
+
+
+def test_a_function_is_traced_while_the_remote_is_asked_for_its_key(box):
+    """The server answers no request until it has had one for the program."""
+    traced = threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            traced.set() if "programs" in self.path else waits.append(traced.wait(60))
+            self.send_error(404)
+
+    waits, public = [], signing.generate(str(box.home / "ci.key"))
+    box.script("from compilefarm._storage import bucket\nbucket.SILENCE = 90\njax.jit(lambda a: a * 2)(x)")
+    with serving(Handler) as port:
+        remote = {"COMPILEFARM_REMOTE": f"http://127.0.0.1:{port}", "COMPILEFARM_TRUSTED_KEYS": public}
+        box.run(python=("-m", "compilefarm", "run", "--retrace", "auto", "main.py"), NO_PROXY="127.0.0.1", **remote)
+    assert waits == [True]
+
+
 def trickle(handler, over):
     """Answer a request at twenty bytes a second."""
     handler.send_response(200)
@@ -216,6 +255,7 @@ def test_a_server_in_trouble_costs_one_warning(team, monkeypatch, answer):
         over.set()
     assert taken == ["worker"] * 2 and "the remote s3://team" in warning
     assert ("slower than compiling" in warning) == (answer == "trickles")
+    assert answer == "trickles" or "looked for in AWS_ variables" in warning
     assert answer == 403 or not any("programs" in path for path in asked)
 
 

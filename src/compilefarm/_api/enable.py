@@ -93,7 +93,7 @@ class Hook:
         try:
             if store is None or store.root is None or capabilities.why_not("program_cache") or program.needs_jax():
                 return self._leave_to_jax()
-            name, with_names = program.name, compiling.wants_names_in_keys()
+            name = program.name
             program.parts()
         except Exception:  # JAX may well compile what we cannot describe.
             log_ignored("describing a program")
@@ -101,7 +101,7 @@ class Hook:
         if watcher := jits.watcher():
             watcher.will_compile()
         supplier = programs.Supplier(store, name, preloaded=self._preloaded)
-        loaded, built_in = supplier(program, with_names), None
+        loaded, built_in = supplier(program), None
         key = supplier.key
         if supplier.entry and not supplier.was_cached:
             store.share(programs.KIND, key)

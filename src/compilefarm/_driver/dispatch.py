@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._errors import log_ignored, printable, summary
+from .._executors import startups
 from .._executors.host import HostSlot
 from .._executors.machines import WorkerSlot
 from .._executors.messages import Built, Counted, Died, Lost, Lowered, Offer, Outcome, Raised, Refused, TimedOut, Wants
@@ -49,6 +50,8 @@ class Dispatch:
     def attempt(self, slot: WorkerSlot) -> Next | Progress:
         self._first_attempt = self._first_attempt or time.monotonic()
         try:
+            if self._task.startup.gpus and not slot.elsewhere and (obstacle := startups.why_compile_here(False)):
+                raise Fallback(*obstacle)  # No machine of the cluster would take it.
             if self._task.only_counts or self._task.startup.platform:
                 return self._build(slot)
             with self._store.lock(self._keyed.key, wait=False) as is_ours:
@@ -82,8 +85,7 @@ class Dispatch:
         outcome: Any = slot.run(self._task, self._note_stage, self._has_killed_a_worker or self._wants_a_new_worker)
         if isinstance(outcome, Wants):
             assert isinstance(slot, HostSlot)
-            self._store.fetch_program(outcome.program_key)
-            outcome = slot.tell(Offer(programs.find(self._store, outcome.program_key)), self._note_stage)
+            outcome = slot.tell(Offer(programs.obtain(self._store, outcome.program_keys)), self._note_stage)
         self._batch.pages.update(getattr(outcome, "pages", {}))
         self._record(outcome)
         if isinstance(outcome, Died) and not self._has_killed_a_worker:
@@ -149,6 +151,8 @@ class Dispatch:
                 progress = self._hand_back(outcome.explained(self._keyed.snapshot.parts))
                 is_compiled = progress.is_compiled or outcome.compiled
                 return progress._replace(is_compiled=is_compiled, evidence=outcome.evidence)
+            case Raised() if self._task.startup.gpus and "RESOURCE_EXHAUSTED" in outcome.summary:
+                return self._hand_back(Reason(Code.EXCLUSIVE_DEVICE, "a GPU with so little memory left"))
             case Raised(would_harm_the_caller=True):
                 return self._with(error=self._error(outcome))
             case Raised():

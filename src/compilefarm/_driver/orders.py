@@ -31,7 +31,7 @@ class Order(NamedTuple):
         return bool(self.task.startup.platform)
 
     def without_devices(self, is_silent: bool = False) -> "Order":
-        needs = self.needs._replace(gpus=frozenset(), kind=None)
+        needs = self.needs._replace(kind=None)
         return self._replace(task=lowering_only(self.task, is_silent), needs=needs)
 
 
@@ -59,8 +59,10 @@ def with_orders(
             request, _, _, keyed, found, _, reason, _ = plans[job]
             assert keyed
             store = batch.store(request)
-            task, gpus = builder().task(request, keyed, parcel, index, store.root and store.folder, purpose.only_counts)
-            needs = Needs(memory=resources.WORKER_MEMORY, gpus=gpus, urgency=purpose.urgency, kind=task.kind)
+            task = builder().task(request, keyed, parcel, index, store.root and store.folder, purpose.only_counts)
+            needs = Needs(memory=resources.WORKER_MEMORY, urgency=purpose.urgency, kind=task.kind)
+            if batch.pool.has_cluster and task.startup.gpus and startups.why_compile_here(has_cluster=False):
+                batch.pool.for_the_cluster.add(task.kind)
             is_eager = purpose.is_for_plain_jit and keyed.snapshot.fingerprint.is_jaxs_own  # Nobody edits those.
             parts = history.labelled_parts(request, keyed) if store.root and not is_eager else {}
             if last := (history.recall(store, request) if parts else None):

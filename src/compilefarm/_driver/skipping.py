@@ -8,6 +8,7 @@ import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent import futures
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import _libraries as libraries
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 _CHEAP_KEY = 0.02  # Seconds.
 _BEARABLE_LOSS, _BEARABLE_SHARE = 0.3, 0.05  # Seconds, and of the whole run.
+_PATIENCE = 1  # Seconds.
 _SLOW_TRACE = 0.1  # Seconds. Such a trace is worth skipping, and only a call with an executable can skip it.
 _MOST_SIGNATURES = 2048  # For one function, as in JAX's own caches.
 
@@ -172,7 +174,9 @@ class Skipper:
         checker = Checker(keyed.snapshot.fingerprint.is_jaxs_own)
         find = functools.partial(look_up, keyed, self.store, checker, is_for_plain_jit=True)
         remote = None if isinstance(found := find(), Found) else self.store.remote
-        return find() if remote and remote.fetch(self.store, functions.KIND, keyed.key).result() else found
+        # A slow answer is not waited for. It goes on beside the trace, and brings the executable that will be wanted.
+        answered = futures.wait([remote.fetch(self.store, functions.KIND, keyed.key)], _PATIENCE).done if remote else ()
+        return find() if any(fetch.result() for fetch in answered) else found
 
     def certification_after_the_trace(self, miss: "_Miss", request: Request) -> "Certification | None":
         """JAX's own code changes nothing that it reaches, so its key is the same after its trace as before."""

@@ -13,7 +13,7 @@ from .._executors.messages import Died, Offer, Raised
 from .._executors.pool import Next
 from .._executors.scheduler import Needs
 from .._executors.threads import compilers
-from .._fingerprint.target import program_key
+from .._fingerprint.target import program_keys
 from .._interpreter.allowance import Cost
 from .._jax import compiling
 from .._jax.compiling import Program, Provider
@@ -41,7 +41,11 @@ class _Attempt:
     """One program's compile in a worker. Its value is an entry, or None if only this process can compile it."""
 
     def __init__(self, program: Program, store: Store, cost: Cost) -> None:
-        self._key, self._store, self._task = program_key(program.parts()), store, tasks.of_program(program)
+        self._key, self._store, self._task = (
+            program_keys(program.parts(compiling.wants_names_in_keys()))[0],
+            store,
+            tasks.of_program(program),
+        )
         self.needs = Needs(cost.to_compile, resources.WORKER_MEMORY)
         self.started: float | None = None
 
@@ -85,8 +89,7 @@ class Switch:
         owner.tally.count(Count(unfinished=1))
 
     def _is_cached(self, program: Program) -> bool:
-        key = program_key(program.parts())
-        return bool(programs.find(self._store, key) or self._store.fetch_program(key))
+        return bool(programs.obtain(self._store, program_keys(program.parts(compiling.wants_names_in_keys()))))
 
     def _send(self, program: Program) -> _Attempt:
         self._compiles.append(future := self._pool.submit(attempt := _Attempt(program, self._store, self._cost)))

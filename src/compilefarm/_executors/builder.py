@@ -43,6 +43,7 @@ from .._steps.trace import new_object_in, trace
 from .._steps.values import Certificate, Stopwatch, seconds_by_phase
 from .._storage.entry import Entry
 from .._storage.store import Store
+from . import gpus
 from .messages import WAITS, Built, CallerState, Counted, Lowered, Outdated, Parcel, Raised, Refused, Startup, Task
 
 
@@ -87,7 +88,7 @@ class _WorkersStore(Store):
     """The cache's folder. Only the caller talks to the remote."""
 
     def __init__(
-        self, folder: str | None, ask: Callable[[str], Entry | None] | None, announce: Callable[[str], None]
+        self, folder: str | None, ask: Callable[[list[str]], Entry | None] | None, announce: Callable[[str], None]
     ) -> None:
         super().__init__(folder)
         self._ask, self._announce = ask, announce
@@ -102,24 +103,29 @@ class _WorkersStore(Store):
         with super().lock(key, wait) as is_ours:
             yield is_ours
 
-    def fetch_program(self, key: str) -> bool:
-        return bool(self._ask and self._ask(key))
+    def fetch_programs(self, keys: list[str]) -> bool:
+        return bool(self._ask and self._ask(keys))
 
 
 class _CallersStore(Store):
     """For one job on another machine. The caller looks its program up, holds the lock, and stores the result."""
 
-    def __init__(self, ask: Callable[[str], Entry | None]) -> None:
+    def __init__(self, ask: Callable[[list[str]], Entry | None]) -> None:
         super().__init__(None)
-        self._ask, self._key = functools.cache(ask), ""
+        self._ask, self._offered = ask, dict[str, Entry | None]()
+
+    def fetch_programs(self, keys: list[str]) -> bool:
+        self._offered[keys[0]] = self._ask(keys)
+        return True
 
     def read(self, kind: str, key: str) -> Entry | None:
-        self._key = self._key or key  # The caller answers once, and for the present target only.
-        return self._ask(key) if key == self._key else None
+        return self._offered.get(key)
 
 
 class Builder:
-    def __init__(self, startup: Startup, announce: Callable[[str], None], ask: Callable[[str], Entry | None]) -> None:
+    def __init__(
+        self, startup: Startup, announce: Callable[[str], None], ask: Callable[[list[str]], Entry | None]
+    ) -> None:
         self._announce, self._ask = announce, ask
         self._recorder = Recorder()
         self._recorder.on_import = self._check_import
@@ -135,7 +141,7 @@ class Builder:
         self._platform = startup.platform
         target()  # Now, while the environment is the one that the backend started in.
         if startup.devices:
-            devices.stand_in_for(startup.devices)
+            devices.stand_in_for(startup.devices, startup.abstract_device)
 
     def build(self, task: Task) -> Built | Lowered | Counted | Refused | Raised | Outdated:
         self._objects, self._jobs_taken = [], self._jobs_taken + 1
@@ -305,8 +311,9 @@ class Builder:
     ) -> Built | Refused:
         store: Store = self._store(task.cache, self._ask if task.asks_for_programs else None, self._announce)
         store = _CallersStore(self._ask) if task.caller.is_remote else store
-        with watch.phase("compile+write" if writes else "compile"):
-            _, convention, artifact, was_cached = compile(lowering, store, task.name)
+        with watch.phase("compile+write" if writes else "compile"), contextlib.ExitStack() as claims:
+            claim = functools.partial(gpus.claim, task.startup, claims, self._announce)
+            _, convention, artifact, was_cached = compile(lowering, store, task.name, claim)
         try:
             if artifact is None:
                 return Refused(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import multiprocessing.connection
 import selectors
@@ -67,7 +68,7 @@ class Host:
     def __init__(self, is_silent: bool = False) -> None:
         self._is_silent = is_silent
         self.size, self._free, self._measured = 0, 0, -math.inf
-        self._lock = threading.RLock()
+        self._lock, self.slots_made = threading.RLock(), itertools.count()
         self._fork_server: spare.Server | None = None
         self.may_be_stuck = False  # A request for a worker was given up before the fork server answered it.
         # The last worker that could not start: what it was for, and why. The request's other jobs need not try.
@@ -160,6 +161,7 @@ class _Worker:
         self._worker_pid: int | None = None
         self._holds: tuple[str, str] = ("", "")
         self.memory, self.stage, self.is_ready = 0, "start", False
+        self.memory_at_start = 0
         self._deadline, self._timeout = math.inf, math.inf
 
     def run(self, message: Task | Offer, on_stage: Callable[[str], None]) -> Outcome | Outdated | Wants:
@@ -263,13 +265,15 @@ class HostSlot:
     elsewhere = None
 
     def __init__(self, host: Host) -> None:
-        self._host = host
+        self._host, self._number = host, next(host.slots_made)
         self._worker: _Worker | None = None
         self._lock = threading.Lock()
         self.is_interrupted = False
 
     def run(self, task: Task, on_stage: Callable[[str], None], fresh: bool = False) -> Any:
         """An `Outcome`, or `Wants` if the task is from another machine."""
+        if task.alternatives:  # Each slot keeps to one GPU, so that it keeps its worker.
+            task = dataclasses.replace(task, startup=task.alternatives[self._number % len(task.alternatives)])
         if self._worker and (fresh or self._worker.startup != task.startup):
             self.vacate()
         demand, failure = (task.caller.token, task.startup, task.parcel.modules), self._host.failure
@@ -305,7 +309,10 @@ class HostSlot:
         worker = self._worker
         assert worker
         outcome = worker.run(message, on_stage)
-        is_spent = not worker.is_ready or (worker.memory > _RECYCLE_ABOVE and not isinstance(outcome, Wants))
+        if worker.startup.gpus and not isinstance(outcome, Wants):  # By now it has CUDA's libraries, as any would.
+            worker.memory_at_start = worker.memory_at_start or worker.memory
+        has_grown = worker.memory - worker.memory_at_start > _RECYCLE_ABOVE
+        is_spent = not worker.is_ready or (has_grown and not isinstance(outcome, Wants))
         if is_spent or isinstance(outcome, Died | TimedOut | Outdated):
             self.vacate()
         return outcome

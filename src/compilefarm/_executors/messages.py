@@ -28,6 +28,9 @@ class Startup(NamedTuple):
     devices: tuple[tuple[str, int], ...] | None
     background: bool
     is_silent: bool = False  # Stop each trace before it prints, logs or writes a file.
+    gpus: tuple[int, ...] = ()  # The machine's numbers for those that it opens.
+    backend: str = "cpu"  # The platform that its own devices must have.
+    abstract_device: Any = None  # The caller's, as meshes describe it, if CPU devices stand in for another kind.
     is_muted: bool = False  # What it prints is dropped, since the caller may trace too.
     platform: str | None = None  # The caller's, if the worker is only to lower for it and give a certificate.
 
@@ -77,6 +80,7 @@ class Task:
     is_lowered: bool = False  # Its parcel is a lowered program, and the answer is an `Offer`.
     only_counts: bool = False  # Take a census of the trace, and go no further.
     is_traced_twice: bool = False  # The caller traces it too, so its writes to files are diverted.
+    alternatives: tuple[Startup, ...] = ()  # For a job on one GPU, a start-up for each GPU of that kind.
     patchers: tuple[str, ...] = ()  # Installed modules to import first, since they patch others.
     avoided: frozenset[str] = frozenset()  # Installed state that no earlier job of its worker's may have read.
 
@@ -153,7 +157,7 @@ Outcome = Built | Lowered | Counted | Refused | Raised | Died | TimedOut | Lost
 class Wants(NamedTuple):
     """From a worker on another machine, which then waits for an `Offer`."""
 
-    program_key: str
+    program_keys: list[str]
 
 
 class Offer(NamedTuple):

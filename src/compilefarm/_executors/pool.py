@@ -66,6 +66,7 @@ class WorkerPool:
         self._cluster: Cluster | None = None
         self._nowhere = Nowhere(self._why_stranded)
         self._owner = os.getpid()
+        self.for_the_cluster: set[str] = set()  # Kinds of job that come here only if it has no machine for them.
         if cluster is not None:
             from .cluster import membership
 
@@ -89,6 +90,9 @@ class WorkerPool:
 
     def _why_stranded(self, kind: str | None) -> Reason | None:
         return self._cluster.why_stranded(kind) if self._cluster and kind else self.why_none_here
+
+    def _is_for_here(self, kind: str | None) -> bool:
+        return kind not in self.for_the_cluster or self._why_stranded(kind) is not None
 
     @property
     def is_usable(self) -> bool:
@@ -248,10 +252,10 @@ class WorkerPool:
 
     def _take(self, machine: Machine, slot: WorkerSlot) -> "tuple[Future[Any], Work] | None":
         """The next job for this thread's slot. None means that the slot has been given up."""
-        idle_since = None
+        idle_since, accepts = None, self._is_for_here if machine is self._host else machine.accepts
         with self._changed:
             while not self._is_closed and machine.size:
-                now, vacancy = time.monotonic(), Vacancy(machine, machine.size, machine.free_memory(), machine.accepts)
+                now, vacancy = time.monotonic(), Vacancy(machine, machine.size, machine.free_memory(), accepts)
                 if future := self._scheduler.take(now, vacancy):
                     self._running[future] = slot
                     return future, self._work[future]

@@ -4,7 +4,7 @@ import enum
 import heapq
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -21,7 +21,6 @@ class Urgency(enum.IntEnum):
 class Needs(NamedTuple):
     seconds: float = math.inf  # A job that has never been timed may be the longest.
     memory: int = 0
-    gpus: frozenset[int] = frozenset()
     urgency: Urgency = Urgency.WANTED
     kind: str | None = None  # Machines accept or refuse jobs by this.
 
@@ -44,21 +43,16 @@ class _Load(Generic[_Job]):
 
     def __init__(self) -> None:
         self.jobs = self.capacity = self.reserved = self.guesses = 0
-        self.gpus: Counter[int] = Counter()
         self.alone: list[_Job] = []  # Each has the machine to itself, in turn, before any other job starts there.
 
     def account(self, needs: Needs, sign: int) -> None:
         self.jobs += sign
         self.reserved += sign * needs.memory
         self.guesses += sign * (needs.urgency is Urgency.GUESS)
-        for gpu in needs.gpus:
-            self.gpus[gpu] += sign
 
     def has_room(self, needs: Needs, slots: int) -> bool:
         # Guesses leave a worker free for a job that someone really asks for.
-        if needs.urgency is Urgency.GUESS and self.guesses >= max(slots - 1, 1):
-            return False
-        return not any(self.gpus[gpu] for gpu in needs.gpus)  # Autotuning picks kernels by timing them.
+        return needs.urgency is not Urgency.GUESS or self.guesses < max(slots - 1, 1)
 
 
 class Scheduler(Generic[_Job]):
@@ -83,7 +77,7 @@ class Scheduler(Generic[_Job]):
 
     def _enqueue(self, job: _Job, ticket: _Ticket, needs: Needs) -> None:
         self._queued[job] = ticket, needs
-        heapq.heappush(self._lanes[needs.gpus, needs.urgency, needs.kind], (ticket, job))
+        heapq.heappush(self._lanes[needs.urgency, needs.kind], (ticket, job))
 
     def promote(self, job: _Job) -> None:
         if job in self._queued:

@@ -1,5 +1,6 @@
 """How a job's worker is started: with the caller's devices, with some of them, or with CPU devices that stand in."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -23,23 +24,40 @@ def with_devices(used: Iterable[Any], everything: Sequence[Any], background: boo
     variables |= {"PJRT_NPROC": target()[THREADS]} if THREADS in target() else {}
     options = context.startup_options()
     chosen = [device for device in everything if device in used]
-    if everything[0].platform != "gpu":
-        return Startup(variables, options, None, background)
+    if (backend := everything[0].platform) != "gpu":
+        return Startup(variables, options, None, background, backend=backend)
     # A worker takes only what autotuning needs, and returns it.
     variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    startup = Startup(variables, options, None, background, backend=backend)
     if len(chosen) == len(everything):
-        return Startup(variables, options, None, background)
-    visible = ",".join(str(device.local_hardware_id) for device in chosen)
-    options |= {name: visible for name in options if name.endswith("_visible_devices")}
-    return Startup(variables, options, tuple((device.platform, device.id) for device in chosen), background)
+        return startup._replace(gpus=tuple(device.local_hardware_id for device in chosen))
+    return _seeing(startup._replace(devices=tuple((device.platform, device.id) for device in chosen)), chosen)
+
+
+def _seeing(startup: Startup, gpus: Sequence[Any]) -> Startup:
+    numbers = tuple(gpu.local_hardware_id for gpu in gpus)
+    visible = {name: ",".join(map(str, numbers)) for name in startup.options if name.endswith("_visible_devices")}
+    return startup._replace(options=startup.options | visible, gpus=numbers)
+
+
+def alternatives(startup: Startup, everything: Sequence[Any]) -> tuple[Startup, ...]:
+    """An executable for one GPU serves any of its kind, so each of those can stand for it in a worker."""
+    if len(startup.gpus) != 1 or startup.devices is None:
+        return ()
+    kind = next(gpu.device_kind for gpu in everything if gpu.local_hardware_id in startup.gpus)
+    return tuple(_seeing(startup, [gpu]) for gpu in everything if gpu.device_kind == kind)
 
 
 def without_devices(background: bool) -> Startup:
     """For a worker that only lowers, for the caller's platform, and so needs no more than the CPU backend."""
-    everything = jax.devices()
+    everything, abstract = jax.devices(), None
+    if devices.address(everything[0])[0] != "cpu":
+        abstract = devices.abstract_device(everything[0])
+        with contextlib.suppress(RuntimeError):  # `JAX_PLATFORMS` may leave the CPU out.
+            everything = [*everything, *jax.local_devices(backend="cpu")]
     options = {"jax_platforms": "cpu", "jax_platform_name": "", "jax_num_cpu_devices": len(everything)}
     addresses, platform = tuple(map(devices.address, everything)), jax.export.default_export_platform()
-    return Startup({}, options, addresses, background, is_muted=True, platform=platform)
+    return Startup({}, options, addresses, background, abstract_device=abstract, is_muted=True, platform=platform)
 
 
 def why_compile_here(has_cluster: bool) -> Reason | None:

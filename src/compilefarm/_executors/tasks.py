@@ -57,7 +57,7 @@ class TaskBuilder:
         self._observer, self._background = observer, background
         self._copies: dict[tuple[int, int], Any] | None = {} if keep else None
         self._startups: dict[frozenset[Any], Startup] = {}
-        self._known_demands: dict[tuple[frozenset[str], frozenset[int]], tuple[dict[str, str], str]] = {}
+        self._known_demands: dict[tuple[frozenset[str], tuple[int, ...]], tuple[dict[str, str], str]] = {}
         self._circumstances: tuple[Any, ...] = _circumstances(observer.context)
         if earlier and earlier._circumstances == self._circumstances:
             self._caller: CallerState = earlier._caller
@@ -98,36 +98,35 @@ class TaskBuilder:
 
     def task(
         self, request: Request, keyed: Keyed, parcel: Parcel, index: int, cache: str | None, only_counts: bool
-    ) -> tuple[Task, frozenset[int]]:
-        """The task for one of a parcel's requests, and the GPUs that it will use."""
-        startup, gpus = self._startup(keyed.snapshot)
+    ) -> Task:
+        """The task for one of a parcel's requests."""
+        startup = self._startup(keyed.snapshot)
         may_be_interpreted = self._background and request.policy.interpret == "all"
         startup = startup._replace(is_muted=True) if may_be_interpreted else startup
-        used, kind = self._demands(keyed.snapshot.fingerprint.modules, gpus, startup)
+        used, kind = self._demands(keyed.snapshot.fingerprint.modules, startup)
         timeout, fingerprint = request.policy.timeout and float(request.policy.timeout), keyed.snapshot.digest
         task = Task(request.label, startup, self._caller, cache, parcel, index, fingerprint, timeout, used, kind)
-        return dataclasses.replace(
-            task, only_counts=only_counts, is_traced_twice=request.policy.retrace == "verify"
-        ), gpus
+        others, is_verified = startups.alternatives(startup, jax.local_devices()), request.policy.retrace == "verify"
+        return dataclasses.replace(task, only_counts=only_counts, is_traced_twice=is_verified, alternatives=others)
 
     def let_go(self) -> None:
         """Drop the user's objects. It can still be another's `earlier`."""
         del self._observer, self._copies
 
-    def _demands(self, modules: frozenset[str], gpus: frozenset[int], startup: Startup) -> tuple[dict[str, str], str]:
+    def _demands(self, modules: frozenset[str], startup: Startup) -> tuple[dict[str, str], str]:
+        gpus = startup.gpus
         if (modules, gpus) not in self._known_demands:
             tops = sorted(set(map(packages.root, modules)) - sys.stdlib_module_names)
             used = {top: packages.describe(top) for top in tops}
             self._known_demands[modules, gpus] = used, digest(repr((used, startup, self._caller.target)))
         return self._known_demands[modules, gpus]
 
-    def _startup(self, snapshot: Snapshot) -> tuple[Startup, frozenset[int]]:
-        """How to start the job's worker, and the GPUs that it will use."""
+    def _startup(self, snapshot: Snapshot) -> Startup:
         everything = jax.local_devices()
         used = self._gpus(snapshot, everything) if everything[0].platform == "gpu" else frozenset()
         if used not in self._startups:
             self._startups[used] = startups.with_devices(used, everything, self._background)
-        return self._startups[used], frozenset(device.id for device in used)
+        return self._startups[used]
 
     def _gpus(self, snapshot: Snapshot, everything: Sequence[Any]) -> frozenset[Any]:
         if any(map(self._observer.graph.has_met, devices.listings())):
@@ -147,4 +146,4 @@ def of_program(program: Program) -> Task:
 def lowering_only(task: Task, is_silent: bool = False) -> Task:
     """The same job, for a worker that opens no device and answers with a certificate."""
     startup = startups.without_devices(task.startup.background)._replace(is_silent=is_silent)
-    return dataclasses.replace(task, startup=startup, is_traced_twice=not is_silent)
+    return dataclasses.replace(task, startup=startup, alternatives=(), is_traced_twice=not is_silent)

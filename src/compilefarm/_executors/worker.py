@@ -45,8 +45,8 @@ def serve(server: int | None, channel: socket.socket, stages: socket.socket) -> 
     def announce(stage: str) -> None:
         stages.sendall(f"{stage} ".encode())
 
-    def ask(program_key: str) -> Entry | None:
-        send(channel, Wants(program_key))
+    def ask(program_keys: list[str]) -> Entry | None:
+        send(channel, Wants(program_keys))
         offer: Offer = receive(channel)
         return offer.program
 
@@ -110,7 +110,8 @@ def _start_backend(startup: Startup, environment: dict[str, str]) -> None:
         confinement.restrict_this_thread()
     set_environment(environment | startup.variables)
     context.prepare_worker(startup.options)
-    jax.devices()
+    if (backend := jax.default_backend()) != startup.backend:  # JAX goes on with the CPU if CUDA does not start.
+        raise RuntimeError(f"it has a {backend} in place of a {startup.backend}")
 
 
 def main(server: int, *descriptors: int) -> NoReturn:

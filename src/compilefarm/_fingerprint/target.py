@@ -38,18 +38,25 @@ def target() -> dict[str, str]:
 
 
 @functools.cache
-def _earlier_target(backend: Any) -> dict[str, str] | None:
-    found = jax_target.first_releases()
-    return found and found | builds()
+def _earlier_targets(backend: Any) -> list[dict[str, str]]:
+    return [found | builds() | {"Python": found["Python"]} for found in jax_target.earlier_targets()]
 
 
-def earlier_target() -> dict[str, str] | None:
-    return _earlier_target(jax.local_devices()[0].client)
+def _all_targets() -> list[dict[str, str]]:
+    return [target(), *_earlier_targets(jax.local_devices()[0].client)]
 
 
 def is_ours(stored: Any) -> bool:
-    return bool(stored and (stored == target() or stored == earlier_target()))
+    return stored in _all_targets()
 
 
-def program_key(parts: dict[str, str], for_target: dict[str, str] | None = None) -> str:
-    return digest_parts(parts | (for_target or target()) | {"version": PROGRAM_KEY_VERSION})
+def program_keys(parts: dict[str, str]) -> list[str]:
+    """The present one, and then those that the releases would have stored the program under."""
+    present, *earlier = _all_targets()
+    targets = present | host_of(parts), *earlier
+    return [digest_parts(parts | each | {"version": PROGRAM_KEY_VERSION}) for each in targets]
+
+
+def host_of(parts: dict[str, str]) -> dict[str, str]:
+    """A GPU's target leaves the CPU out, so in such a process a program for the CPU has to name it."""
+    return jax_target.host() if parts["devices"].startswith("cpu") and "the CPU" not in target() else {}

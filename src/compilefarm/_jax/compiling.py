@@ -16,8 +16,9 @@ from jaxlib.mlir import ir, passmanager
 from .._digest import Hasher, digest
 from .._unmocked import os
 from . import cpu, devices, private, rules
-from .executable import deserialize
+from .executable import deserialize, is_bound_to_process
 
+_WITHOUT_ADDRESSES = "jax_remove_custom_partitioning_ptr_from_cache_key"
 _FAST_PRESET = "xla_cpu_opt_preset", "CPU_OPT_PRESET_FAST_COMPILE"
 
 
@@ -109,6 +110,8 @@ class Program:
             or any(name.startswith("xla_dump_") for name, _ in self.options.env_option_overrides)
             or self.backend.runtime_type == "compile_only_runtime"
             or self.is_uncacheable()
+            # JAX's own cache keeps such a program, since the user has said that the addresses in it do not matter.
+            or (jax.config.values.get(_WITHOUT_ADDRESSES, False) and is_bound_to_process(self.custom_calls()))
         )
 
 

@@ -98,6 +98,14 @@ _INERT = frozenset(
 _WATCHING = frozenset(
     ["jax_dump_ir_to", "jax_explain_cache_misses", "jax_log_checkpoint_residuals", "jax_log_compiles", "jax_no_tracing"]
 )
+_ONLY_JIT = (
+    "jax_disable_jit",
+    "jax_debug_nans",
+    "jax_debug_infs",
+    "jax_debug_key_reuse",
+    "jax_enable_pgle",
+    "jax_compilation_cache_expect_pgle",
+)
 _TRANSFERS = ("host_to_device", "device_to_host", "device_to_device")
 # JAX's own trace context leaves these out.
 _ALSO_AT_CALL_TIME = ("jax_default_prng_impl", "jax_optimization_level", "jax_memory_fitting_level")
@@ -245,7 +253,7 @@ def why_only_jit() -> Reason | None:
         return lacking
     if not private.trace_state_clean():
         return Reason(Code.JIT_ONLY, "it was requested inside a JAX transformation")
-    for option in "jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_debug_key_reuse", "jax_enable_pgle":
+    for option in _ONLY_JIT:
         if option in private.options and private.options[option].value:
             return Reason(Code.JIT_ONLY, f"{option} is on")
     return None

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.interpreters import mlir
 
 from .._reasons import Code, Fallback
 
@@ -30,12 +32,30 @@ def at(platform: str, number: int) -> Any:
 
 
 def client(platform: str) -> Any:
-    return jax.devices(platform)[0].client
+    return at(platform, 0).client if (platform, 0) in _aliases.values() else jax.devices(platform)[0].client
 
 
-def stand_in_for(addresses: Sequence[Address]) -> None:
-    """Let this worker's devices stand for those of the parent."""
+def abstract_device(device: Any) -> Any:
+    return jax.sharding.Mesh(np.array([device]), "axis").abstract_mesh.abstract_device
+
+
+def stand_in_for(addresses: Sequence[Address], abstract: Any) -> None:
+    """Let this worker's devices stand for those of the parent. `abstract` describes those, if they are no CPUs."""
     _aliases.update(zip(jax.devices(), addresses, strict=True))
+    if abstract is None:
+        return
+    stock = vars(jax.sharding.Mesh)["abstract_mesh"]
+
+    def abstract_mesh(mesh: Any) -> Any:
+        found = stock.__get__(mesh, type(mesh))
+        if mesh.empty or address(mesh.devices.flat[0])[0] == "cpu":
+            return found
+        return jax.sharding.AbstractMesh(found.axis_sizes, found.axis_names, found.axis_types, abstract_device=abstract)
+
+    type.__setattr__(jax.sharding.Mesh, "abstract_mesh", property(abstract_mesh))
+    # Lowering a callback asks for the backend, to keep the function with, and JAX refuses one of another platform.
+    backend = next(iter(_aliases)).client
+    type.__setattr__(mlir.ModuleContext, "get_backend", lambda _, optional=False: None if optional else backend)
 
 
 def listings() -> list[Any]:
@@ -45,13 +65,24 @@ def listings() -> list[Any]:
 
 @contextlib.contextmanager
 def posing() -> Iterator[None]:
-    """In a worker whose devices stand in, name the caller's backend. A trace that sees through it is not certified."""
-    original = jax.default_backend
-    vars(jax)["default_backend"] = lambda: address(next(iter(_aliases)))[0]
+    """In a worker whose devices stand in, answer as the caller would. A trace that sees through it is not certified."""
+    default, make_mesh = address(next(iter(_aliases)))[0], jax.make_mesh
+
+    def listed(backend: str | None = None) -> list[Any]:
+        wanted = "gpu" if backend in ("cuda", "rocm") else backend or default
+        return [device for device in _aliases if address(device)[0] == wanted] or originals["devices"](backend)
+
+    answers: dict[str, Any] = {"default_backend": lambda: default}
+    if default != "cpu":
+        answers |= {"devices": listed, "local_devices": lambda process_index=None, backend=None: listed(backend)}
+        answers |= dict.fromkeys(["device_count", "local_device_count"], lambda backend=None: len(listed(backend)))
+        answers["make_mesh"] = lambda *args, devices=None, **more: make_mesh(*args, devices=devices or listed(), **more)
+    originals = {name: getattr(jax, name) for name in answers}
+    vars(jax).update(answers)
     try:
         yield
     finally:
-        vars(jax)["default_backend"] = original
+        vars(jax).update(originals)
 
 
 @contextlib.contextmanager

@@ -106,7 +106,7 @@ def _says_nothing(name: str, value: Any) -> bool:
 
 def has_partitionable_threefry(equation: Any) -> bool:
     with equation.ctx.manager:
-        return bool(jax.config.jax_threefry_partitionable)
+        return bool(private.options["jax_threefry_partitionable"].value)
 
 
 @functools.cache

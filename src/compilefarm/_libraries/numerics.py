@@ -77,8 +77,14 @@ numpy, scipy = _NumPy(), _SciPy()
 
 RULES = Rules(
     reviewed=f"{CORE} scipy",
-    # We replace these.
-    bookkeeping={"jax": "compile_or_get_cached _all_registries _cpp_pjit _get_fastpath_data _pjit_call_impl_python"},
+    # We replace those of the first two lines. `Path` is etils's where that is installed, and only names files.
+    bookkeeping={
+        "jax": """
+            compile_or_get_cached _all_registries _cpp_pjit _get_fastpath_data _pjit_call_impl_python
+            abstract_mesh get_backend
+            Path epath epath_installed
+        """
+    },
     carried=tuple(
         State(__name__, path, True)
         for path in ("numpy.print_options", "numpy.errors", "numpy.buffer_size", "scipy.errors")

@@ -8,10 +8,10 @@ from .. import _libraries as libraries
 from .._errors import ignoring_errors
 from .._fingerprint import recipes, wrappers
 from .._fingerprint.graph import Graph
-from .._fingerprint.target import program_key
+from .._fingerprint.target import program_keys
 from .._fingerprint.walk import fingerprint
 from .._guards.copies import CopyGraph
-from .._jax import context, objects, program
+from .._jax import compiling, context, objects, program
 from .._jax.executable import CallingConvention
 from .._jax.program import Lowering
 from .._jax.signature import Signature
@@ -48,7 +48,9 @@ def trace_request(request: Request, epoch: int | None, watch: Stopwatch, lower: 
 
 def gives(lowering: Lowering, key: str, convention: CallingConvention) -> bool:
     """Whether a lowering would compile to this program with this calling convention."""
-    return computes_alike(lowering.traced_half(), convention) and program_key(lowering.program().parts()) == key
+    # A key with names holds the stack of whoever traced, so no other trace would match it.
+    is_same = compiling.wants_names_in_keys() or key in program_keys(lowering.program().parts())
+    return is_same and computes_alike(lowering.traced_half(), convention)
 
 
 def computes_alike(*conventions: CallingConvention) -> bool:

@@ -2,6 +2,8 @@
 
 import functools
 import threading
+import urllib.request
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,6 +13,7 @@ import obstore.exceptions
 import obstore.store
 
 from .._unmocked import time
+from . import credentials
 from .entry import Damaged
 
 LARGEST = 1 << 30  # Bytes in one object.
@@ -25,6 +28,11 @@ class TooSlow(Exception):
     pass
 
 
+def _download(url: str) -> Iterator[bytes]:
+    with urllib.request.urlopen(url, timeout=SILENCE) as reply:
+        yield from iter(reply.read1, b"")
+
+
 class Bucket:
     def __init__(self, url: str, will_write: bool) -> None:
         scheme = urlsplit(url).scheme
@@ -35,6 +43,7 @@ class Bucket:
         self.is_writable = not scheme.startswith("http")
         self._url, self._will_write, self._lock = url, will_write, threading.Lock()
         self._received = self._sending = 0  # Bytes. Transfers share the network, so they are judged together.
+        self._credentials, self.credentials_from = credentials.find(scheme)
         self._store = functools.cache(self._make_store)
         self._store(SILENCE)
 
@@ -47,23 +56,35 @@ class Bucket:
         # A quick failure is tried again. A time-out is not, because it comes after the time for that has passed.
         retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=1)}
         kind: Any = obstore.store if self.is_writable else obstore.store.HTTPStore
-        return kind.from_url(self._url, client_options=client, retry_config=retries)
+        return kind.from_url(self._url, client_options=client, retry_config=retries, **self._credentials)
 
     def get(self, name: str) -> bytes | None:
         started, received, chunks = time.monotonic(), self._received, []
         try:
-            found = obstore.get(self._store(SILENCE), name)
+            size, stream = self._open(name)
         except (FileNotFoundError, obstore.exceptions.NotFoundError):
             return None
-        if found.meta["size"] > LARGEST:
-            raise Damaged("is larger than the limit of 1 GiB")
-        for chunk in found.stream(min_chunk_size=1):
+        total = 0
+        for chunk in stream:
+            if max(size, total := total + len(chunk)) > LARGEST:
+                raise Damaged("is larger than the limit of 1 GiB")
             chunks.append(chunk)
             with self._lock:
                 self._received += len(chunk)
             if time.monotonic() - started > SILENCE + (self._received - received) / _SLOWEST:
                 raise TooSlow
         return b"".join(chunks)
+
+    def _open(self, name: str) -> tuple[int, Iterable[bytes]]:
+        """An object's size, if the server gives it, and its bytes. obstore refuses a reply that does not."""
+        try:
+            found = obstore.get(self._store(SILENCE), name)
+        except obstore.exceptions.GenericError as error:
+            if self.is_writable or "Content-Length" not in str(error):
+                raise
+            parts = urlsplit(self._url)
+            return 0, _download(parts._replace(path=f"{parts.path.rstrip('/')}/{name}").geturl())
+        return found.meta["size"], found.stream(min_chunk_size=1)
 
     def put(self, name: str, data: bytes) -> None:
         """A reader sees the whole of one writer's object."""

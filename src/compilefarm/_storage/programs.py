@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import is_out_of_memory, log_ignored
-from .._fingerprint.target import earlier_target, is_ours, program_key, target
+from .._fingerprint.target import host_of, is_ours, program_keys, target
 from .._jax import executable
-from .._jax.compiling import Program
+from .._jax.compiling import Program, wants_names_in_keys
+from .._jax.target import host
 from .._unmocked import time
 from .entry import Entry
 from .store import Store
@@ -23,9 +24,21 @@ def find(store: Store, key: str) -> Entry | None:
     return entry
 
 
+def obtain(store: Store, keys: list[str]) -> Entry | None:
+    """Have the first of a program's keys hold it, if the cache or the remote has it under any."""
+    for has_fetched in False, True:
+        for key in keys:
+            if entry := find(store, key):
+                store.write(KIND, keys[0], entry) if key != keys[0] else None
+                return entry
+        if has_fetched or not store.fetch_programs(keys):
+            break
+    return None
+
+
 def fits(entry: Entry) -> bool:
     """Whether XLA may see these bytes. The key implies it; this holds even if a file was put under the wrong key."""
-    return is_ours(entry.header.get("target"))
+    return is_ours(entry.header.get("target")) and ("host" not in entry.header or entry.header["host"] == host())
 
 
 def unpack(entry: Entry) -> bytes:
@@ -51,14 +64,14 @@ class Supplier:
         self._preloaded = preloaded
         self._store, self._name, self._before_compiling = store, name, before_compiling
 
-    def __call__(self, program: Program, with_names: bool = False) -> Any:
+    def __call__(self, program: Program) -> Any:
         if program.is_uncacheable():
             self._before_compiling()
             self.was_cached = False
             return None
-        parts = program.parts(with_names)
-        self.key = program_key(parts)
-        if loaded := self._load(program) or (self._bring(parts) and self._load(program)):
+        parts = program.parts(wants_names_in_keys())
+        self.key, *_ = keys = program_keys(parts)
+        if loaded := self._load(program) or (obtain(self._store, keys) and self._load(program)):
             return loaded
         self._before_compiling()
         if (note := self._store.read(KIND, self.key)) and note.header.get("does_not_load_until", 0) > time.time():
@@ -66,13 +79,6 @@ class Supplier:
             return program.compile()
         with self._store.lock(self.key, wait=True):
             return self._load(program) or self._compile(program)
-
-    def _bring(self, parts: dict[str, str]) -> bool:
-        """From where the first release put it, or from the remote."""
-        earlier = earlier_target()
-        if entry := earlier and find(self._store, program_key(parts, earlier)):
-            self._store.write(KIND, self.key, entry)
-        return bool(entry) or self._store.fetch_program(self.key)
 
     def _load(self, program: Program) -> Any:
         self.entry = find(self._store, self.key)
@@ -98,6 +104,6 @@ class Supplier:
             log_ignored("serializing an executable")
             return loaded
         header = {"name": self._name, "target": target(), "custom_calls": custom_calls, "seconds": seconds}
-        self.entry = Entry.of(header, data)
+        self.entry = Entry.of(header | ({"host": host()} if host_of(program.parts()) else {}), data)
         self._store.write(KIND, self.key, self.entry)
         return loaded

@@ -70,6 +70,11 @@ class Remote:
     def takes_uploads(self) -> bool:
         return not self._is_down and bool(self._secret) and self._bucket.is_writable
 
+    @property
+    def _check_credentials(self) -> str:
+        where = self._bucket.credentials_from
+        return f"Check the credentials, which are looked for {where}" if where else "Check that you may use it"
+
     def new_complaints(self) -> list[str]:
         with self._lock:
             if self._is_told or not self.complaint:
@@ -99,10 +104,12 @@ class Remote:
             except TooSlow:
                 self._give_up(_TOO_SLOW)
             except (Damaged, Refused) as error:  # S3 also refuses a missing object to a reader who may not list.
-                why = error if isinstance(error, Damaged) else "was refused (403). Check the credentials"
+                why = error if isinstance(error, Damaged) else f"was refused (403). {self._check_credentials}"
                 self.complaint = self.complaint or f"compilefarm passed over {name} in the remote {self.url}: it {why}."
             except Exception as error:
-                self._give_up(f"{_shown(summary(error))[:300]}. Check the URL, the credentials and the network")
+                self._give_up(
+                    f"{_shown(summary(error))[:300]}. Check the URL and the network. {self._check_credentials}"
+                )
             return False
 
         done: Future[bool] = Future()

@@ -165,8 +165,10 @@ class Store:
         self._remote = remote.current()
         return self._remote
 
-    def fetch_program(self, key: str) -> bool:
-        return bool(self.remote and self.remote.fetch(self, "programs", key).result())
+    def fetch_programs(self, keys: list[str]) -> bool:
+        """Side by side. The third key of a program is the first release's, which had no remote."""
+        fetches = [self.remote.fetch(self, "programs", key) for key in keys[:2] if self.remote]
+        return any(fetch.result() for fetch in fetches)
 
     def share(self, kind: str, key: str) -> None:
         """Upload a program, or a function key's entries with all that they need, in the background."""

@@ -109,11 +109,9 @@ class DaskSlot:
         if not isinstance(outcome, Wants):
             return outcome
         on_stage("compile")
-        store, key = Store(task.cache), outcome.program_key
+        store, key = Store(task.cache), outcome.program_keys[0]
         with store.lock(key, wait=True):
-            if not programs.find(store, key):
-                store.fetch_program(key)
-            offer = Offer(programs.find(store, key))
+            offer = Offer(programs.obtain(store, outcome.program_keys))
             outcome = self._call(pickle.dumps((offer, False)), [], lambda: on_stage("compile"))
             assert not isinstance(outcome, Wants)
             if isinstance(outcome, Built) and outcome.compiled:
@@ -161,8 +159,10 @@ def _for_export(task: Task) -> Task:
     variables = {
         name: value for name, value in task.startup.variables.items() if name.startswith(agent.CALLERS_VARIABLES)
     }
-    startup = task.startup._replace(variables=variables)
+    startup, *others = (each._replace(variables=variables) for each in (task.startup, *task.alternatives))
     caller = dataclasses.replace(task.caller, environment={}, folder="", path=[], is_remote=True)
     data: Any = pickle.PickleBuffer(task.parcel.data) if len(task.parcel.data) >= _LARGE else task.parcel.data
     parcel = dataclasses.replace(task.parcel, data=data)
-    return dataclasses.replace(task, startup=startup, caller=caller, cache=None, parcel=parcel)
+    return dataclasses.replace(
+        task, startup=startup, alternatives=tuple(others), caller=caller, cache=None, parcel=parcel
+    )
