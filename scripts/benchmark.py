@@ -27,6 +27,7 @@ MEASURES = {
     "optax": first.optax,
     "hot": first.hot,
     "background": first.background,
+    "advice": first.advice,
     "programs": programs.main,
     "cold": ready.cold,
     "warm": ready.warm,

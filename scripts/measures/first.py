@@ -22,6 +22,14 @@ from giants.{} import job
 function, args = job()
 print([float(np.abs(leaf).mean()) for leaf in jax.tree.leaves(jax.jit(function)(*args))])
 """
+MENDED = "from mended import MENDED\ndef job(): return MENDED['{}'](giant.__defaults__[0])"
+COMPILE = """
+import jax, sys, time
+function, args = job()[:2]
+lowered, started = jax.jit(function).lower(*args), time.perf_counter()
+lowered.compile()
+print("also:", time.perf_counter() - started, file=sys.stderr)
+"""
 TRAINING = """
 import jax, jax.numpy as jnp, numpy as np, optax, sys, time
 sizes, optimizer, data = [16, 64, 64, 64, 1], optax.adam(1e-3), np.random.default_rng(0).normal(size=(64, 16))
@@ -177,3 +185,13 @@ def background(options):
         return [f"{min(pools):.1f} s", f"{ours:.1f} s"], [min(pools) / ours]
 
     ready.table(["the faster thread pool", "compilefarm", "speed"], measure, options.workloads or ready.IN_THE_MEAN)
+
+
+def advice(options):
+    """XLA's time on each giant, before and after the first edit that `explain` advises."""
+    row(["giant", "as it is", "after the edit", "speed"], heading=True)
+    for name in options.workloads or texts_in("giants"):
+        jobs = f"from giants.{name} import job", f"from giants.{name} import job as giant\n{MENDED.format(name)}"
+        before, after = (run(job + COMPILE, None, sys.executable)["also"] for job in jobs)
+        cells = (f"over {PATIENCE} s", "") if np.isnan(before) else (f"{before:.2f} s", f"{before / after:.1f}")
+        row([name, cells[0], f"{after:.2f} s", cells[1]])

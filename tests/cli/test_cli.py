@@ -140,6 +140,8 @@ def test_a_cache_that_takes_nothing_fails_the_build(box):
         ("build model.py:job", "Did you mean 'jobs'"),
         ("build model.py:GAIN", "gives a int"),
         ("explain model:step", "calling model:step raised TypeError"),
+        ("explain", "give either targets, or --run"),
+        ("explain --run nothing.py", "no such script"),
         ("build model.py -k nothing", "no job matches 'nothing'"),
         ("build model.py -j -1", "'-1' is not 0 or more"),
         ("build model.py --timeout nan", "not a positive number"),
@@ -166,10 +168,10 @@ def test_explain(box):
     assert "would miss: `model.GAIN` changed" in sections["repeat[1]"]
     assert "would go local: tracing has side effects" in sections["impure"]
     assert "would fail: AttributeError" in text
-    assert re.search(r"100  model.py:12  return jnp.tanh", sections["unrolled"])
+    assert re.search(r"50 +model.py:12  return jnp.tanh", sections["unrolled"])
     assert "model.py:16 captures a constant of 1.44 MB (float32[600, 600])" in sections["unrolled"]
     for name in "unrolled", "gradient":
-        assert "The loop at model.py:14 is unrolled: model.py:12 repeats 50 times" in sections[name]
+        assert "The loop at model.py:14 is unrolled: its 50 steps" in sections[name]
     assert "model.py:12" in sections["rolled"] and "unrolled" not in sections["rolled"]
     assert "repeat (model.py:7): 4 signatures differ only in the static argument `n`" in text
 

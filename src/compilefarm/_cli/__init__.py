@@ -38,7 +38,6 @@ def _parser() -> argparse.ArgumentParser:
         "--cache", metavar="FOLDER", default=argparse.SUPPRESS, help="default: COMPILEFARM_CACHE, or yours"
     )
     jobs = argparse.ArgumentParser(add_help=False, parents=[cache])
-    jobs.add_argument("targets", nargs="+", metavar="TARGET", help=_TARGETS)
     jobs.add_argument("-j", "--workers", type=_number(int, 0, "0 or more"), metavar="N", help="default: what fits")
     seconds = _number(float, sys.float_info.min, "a positive number of seconds")
     jobs.add_argument("--timeout", type=seconds, metavar="SECONDS", help="for one job in a worker")
@@ -49,12 +48,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     build = commands.add_parser("build", parents=[jobs], help="compile the targets' jobs into the cache")
+    build.add_argument("targets", nargs="+", metavar="TARGET", help=_TARGETS)
     build.add_argument("--cluster", metavar="ADDRESS", help="a Dask scheduler, whose machines work beside this one")
     build.add_argument("--check", action="store_true", help="compile nothing, and fail unless all is cached")
     build.add_argument("--output", metavar="BUNDLE", help="also save the functions as a bundle")
     build.add_argument("--report", metavar="FILE.html", help="write a page with a timeline and a table of jobs")
     build.add_argument("--json", action="store_true", help="print each job's route, code, reason, seconds and error")
-    commands.add_parser("explain", parents=[jobs], help="say why each job would miss, and what makes it slow")
+    explain = commands.add_parser("explain", parents=[jobs], help="say why each job would miss, and what makes it slow")
+    explain.add_argument("targets", nargs="*", metavar="TARGET", help=_TARGETS)
+    explain.add_argument("--report", metavar="FILE.html", help="write a page with a flame graph for each job")
+    explain.add_argument(
+        "--run", action="store_true", help="run the script and arguments that follow, and explain its slowest jits"
+    )
     run = commands.add_parser(
         "run",
         parents=[cache],
@@ -101,6 +106,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Our arguments, and the command line of the program to run, which argparse would not leave as it is."""
+    if arguments[:1] == ["explain"] and "--run" in arguments:
+        return arguments[: (end := arguments.index("--run") + 1)], arguments[end:]
     for index, argument in enumerate(arguments[1:], 1) if arguments[:1] == ["run"] else ():
         flag = arguments[index - 1]
         is_value = len(flag) > 2 and any(option.startswith(flag) for option in ("--cache", "--retrace", "--interpret"))

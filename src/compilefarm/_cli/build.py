@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import os
 import sys
 import time
 import traceback
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._diagnosis import page
 from .._driver import progress
-from .._errors import CompileError, UsageError, printable, summary
+from .._errors import CompileError, printable, summary
 from .._steps.values import Result
 from .._storage.store import CacheWarning
 from . import targets
@@ -31,8 +30,7 @@ class NotCached(Exception):
 
 def run(options: argparse.Namespace) -> int:
     for flag, path in ("--output", options.output), ("--report", options.report):
-        if path is not None and (os.path.isdir(path) or not os.access(os.path.dirname(os.path.abspath(path)), os.W_OK)):
-            raise UsageError(f"{flag}: {path} cannot be written. Give a file in a folder that exists.")
+        targets.require_writable(flag, path)
     functions: dict[str, Function[..., Any]] | None = {} if options.output else None
     with targets.stdout_to_stderr():
         jobs, seconds, problems = _build(options, functions)

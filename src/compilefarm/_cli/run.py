@@ -17,31 +17,36 @@ if TYPE_CHECKING:
 
 # It holds the modes, whether the process is the first, and the Python that it is for.
 _VARIABLE = "_COMPILEFARM_RUN"
+EXPLAIN = "explain"  # In place of the first mode, for `explain --run`.
 _SEED = "history", "5" * 32
 
 
 def run(options: "argparse.Namespace") -> int:
-    import subprocess
-
     from .cache import open_store
 
-    program = options.program[options.program[:1] == ["--"] :]
+    store, variables = open_store(options.cache), {}
+    if "PYTHONHASHSEED" not in os.environ and (seed := _hash_seed(store)):
+        variables["PYTHONHASHSEED"] = seed
+    if (options.cache or settings().cache) and store.folder:  # The processes that it starts may be in other folders.
+        variables["COMPILEFARM_CACHE"] = store.folder
+    if signing_key := settings().signing_key:
+        variables["COMPILEFARM_SIGNING_KEY"] = signing_key
+    return become(options.program, options.retrace, options.interpret or settings().interpret, variables)
+
+
+def become(program: list[str], retrace: str, interpret: str, variables: dict[str, str]) -> int:
+    import subprocess
+
+    program = program[program[:1] == ["--"] :]
     if program in ([], ["-m"]):
         raise UsageError("run: there is nothing to run. Give SCRIPT or -m MODULE, and then its arguments.")
     if not program[0].startswith("-") and not os.path.exists(program[0]):
         raise UsageError(f"{program[0]}: there is no such script. Check the path, or give -m for a module.")
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise UsageError("run: it cannot work under python -E, -I or -S. Call compilefarm.enable() in the program.")
-    folder = (store := open_store(options.cache)).folder
     boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))}
-    environment[_VARIABLE] = f"{options.retrace} {options.interpret or settings().interpret} first {sys.prefix}"
-    if "PYTHONHASHSEED" not in environment and (seed := _hash_seed(store)):
-        environment["PYTHONHASHSEED"] = seed
-    if (options.cache or settings().cache) and folder:  # The processes that it starts may be in other folders.
-        environment["COMPILEFARM_CACHE"] = folder
-    if signing_key := settings().signing_key:
-        environment["COMPILEFARM_SIGNING_KEY"] = signing_key
+    path = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
+    environment = os.environ | variables | {"PYTHONPATH": path, _VARIABLE: f"{retrace} {interpret} first {sys.prefix}"}
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     command = [sys.executable, *flags, *["-u"] * getattr(sys.stdout, "write_through", False), *program]
     if sys.platform == "win32":  # Its exec returns to the shell at once.
@@ -64,6 +69,10 @@ def attach(order: str, path: str) -> None:
     from .._api.import_hook import after_import
 
     retrace, interpret, which, prefix = order.split(" ", 3)
+    if retrace == EXPLAIN:
+        from . import explain
+
+        return explain.attach()
     # The processes that it starts inherit these, though `os.environ` does not show them.
     os.putenv(_VARIABLE, f"{retrace} {interpret} later {prefix}")
     os.putenv("PYTHONPATH", path)

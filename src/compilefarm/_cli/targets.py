@@ -42,6 +42,11 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+def require_writable(flag: str, path: str | None) -> None:
+    if path is not None and (os.path.isdir(path) or not os.access(os.path.dirname(os.path.abspath(path)), os.W_OK)):
+        raise UsageError(f"{flag}: {path} cannot be written. Give a file in a folder that exists.")
+
+
 def pool(options: argparse.Namespace) -> "contextlib.closing[WorkerPool]":
     try:
         return contextlib.closing(WorkerPool(resources.requested_workers(options.workers), 60, options.cluster))

@@ -1,58 +1,91 @@
 """What `explain` says."""
 
 import linecache
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from .._errors import summary
-from .._files import working_folder
+from .._fingerprint import packages
 from .._jax import objects
-from .._jax.census import Census, Line
+from .._jax.census import Frame, Place
 from .._jax.signature import Signature, parameter_names
-from .._sizes import format_size
-from .._steps.values import Request
-from .examine import Finding
+from .._steps.survey import Survey
+from .._steps.values import Request, Result
+from . import causes
+from .causes import where
 
-_MOST = 5
+_SMALLEST_SHARE, _MOST_ROWS = 0.05, 30
 _MANY_VALUES = 4
+_PHASES = {"trace": "tracing", "lower": "lowering", "compile": "XLA"}
 
 
-def on_job(finding: Finding) -> list[str]:
-    name, route, reason, error = finding.result[:4]
+def verdict(result: Result) -> str:
+    name, route, reason, error = result[:4]
     if error:
-        return [f"{name}: would fail: {summary(error).replace(f'{name}: ', '', 1)}"]
-    verdict = "would hit" if route == "cached" else f"would {'go local' if route == 'local' else 'miss'}: {reason}"
-    return [f"{name}: {verdict}", *(f"  {line}" for line in (_on_census(finding.census) if finding.census else ()))]
+        return f"{name}: would fail: {summary(error).replace(f'{name}: ', '', 1)}"
+    if route == "cached":
+        return f"{name}: would hit"
+    return f"{name}: would {'go local' if route == 'local' else 'miss'}: {reason}"
 
 
-def _place(line: Line | None) -> str:
-    if line is None:
-        return "installed code"
-    file, number = line
-    return f"{file.removeprefix(os.path.join(working_folder(), ''))}:{number}"
+def on_job(heading: str, survey: Survey | None) -> list[str]:
+    if not survey:
+        return [heading]
+    return [heading, *(f"  {line}" for line in [*on_time(survey), *_tree(survey), *causes.advice(survey)])]
 
 
-def _on_census(census: Census) -> Iterator[str]:
-    total = sum(census.operations.values())
-    yield f"{total:,} operation{'' if total == 1 else 's'}" + (", most from:" if total else ".")
-    for line, count in census.operations.most_common(_MOST):
-        if count * 50 >= total:
-            yield f"  {count:9,}  {_place(line)}  {linecache.getline(*line).strip()[:70] if line else ''}".rstrip()
-    for loop in sorted(census.loops, key=lambda loop: -loop.operations)[:_MOST]:
-        yield (
-            f"The loop at {_place(loop.header)} is unrolled: {_place(loop.body)} repeats {loop.repeats:,} times in the "
-            f"trace, for {loop.operations:,} operations. Use jax.lax.scan or jax.lax.fori_loop, or jax.vmap if the "
-            "steps are independent. More workers cannot help."
-        )
-    for constant in sorted(census.constants, key=lambda constant: -constant.size)[:_MOST]:
-        yield (
-            f"{_place(constant.line)} captures a constant of {format_size(constant.size)} ({constant.kind}). "
-            "Pass it as an argument, so that it is not hashed, compiled or stored with the function."
-        )
+def on_time(survey: Survey) -> Iterator[str]:
+    total, seconds = survey.census.kinds.total(), survey.seconds
+    times = [
+        f"{name} {'over ' * (phase == 'compile' and survey.is_cut_short)}{seconds[phase]:.2f} s"
+        for phase, name in _PHASES.items()
+        if phase in seconds
+    ]
+    yield f"{total:,} operation{'' if total == 1 else 's'}{': ' * bool(times)}{', '.join(times)}."
+    if "compile" not in seconds or total < causes.SMALL:
+        return
+    most = f"Most of the time goes to {_PHASES[max(seconds, key=seconds.__getitem__)]}."
+    if seconds.get("trace", 0) > sum(seconds.values()) / 2:
+        yield f"{most} `--interpret all` still traces, so it would help little. `--retrace auto` skips that next time."
+    elif survey.can_be_interpreted:
+        yield f"{most} On a CPU, `--interpret all` would answer as soon as it is traced."
+    else:
+        yield f"{most} `--interpret all` would not help: it is too costly to interpret, or cannot be."
 
 
-def on_static_values(jobs: Sequence[Request]) -> Iterator[list[str]]:
+def label(place: Place) -> str:
+    if place.kind == "leaves":
+        return "jax.tree.map, for each leaf"
+    return f"{where(place)}  {linecache.getline(place.file, place.line).strip()[:70] or place.function}"
+
+
+def _tree(survey: Survey) -> Iterator[str]:
+    total = survey.census.kinds.total()
+    rows = list(_rows(survey.census.frames, _SMALLEST_SHARE * total, ()))
+    kept = {id(frame) for frame, _ in sorted(rows, key=lambda row: -row[0].operations)[:_MOST_ROWS]}
+    yield from ["share    times"] * bool(rows)
+    for frame, depth in rows:
+        if id(frame) in kept:
+            yield f"{frame.operations / total:5.0%} {frame.times:8,}  {' ' * depth}{label(frame.place)}"
+
+
+def _rows(frames: list[Frame], least: float, above: tuple[Place, ...]) -> Iterator[tuple[Frame, int]]:
+    """It passes over a line that is shown above, and a library's frame that only calls another of its own."""
+    for frame in frames:
+        if frame.operations >= least:
+            place, inner = frame.place, frame.children[0] if frame.children else None
+            hands_on = inner and inner.operations == frame.operations and _library(place) == _library(inner.place) != ""
+            is_new = place not in above and (place.kind != "line" or place[:2] not in [each[:2] for each in above])
+            is_shown = is_new and not (hands_on and place.kind == "line")
+            yield from [(frame, len(above))] * is_shown
+            yield from _rows(frame.children, least, (*above, place) if is_shown else above)
+
+
+def _library(place: Place) -> str:
+    return "" if packages.is_users_file(place.file) else causes.file_of(place).partition("/")[0]
+
+
+def on_static_values(jobs: Sequence[Request]) -> Iterator[str]:
     """Groups of jobs of one function that differ in one static value alone."""
     groups: defaultdict[tuple[int, int | str, Signature], list[Request]] = defaultdict(list)
     for job in jobs:
@@ -61,14 +94,14 @@ def on_static_values(jobs: Sequence[Request]) -> Iterator[list[str]]:
             others = signature._replace(statics=signature.statics[:at] + signature.statics[at + 1 :])
             groups[id(objects.function_of(job.jitted)), static.where, others].append(job)
     said = set()
-    for (function, where, _), group in groups.items():
-        if len({job.signature for job in group}) >= _MANY_VALUES and (function, where) not in said:
-            said.add((function, where))
+    for (function, which, _), group in groups.items():
+        if len({job.signature for job in group}) >= _MANY_VALUES and (function, which) not in said:
+            said.add((function, which))
             first, code = group[0], getattr(objects.function_of(group[0].jitted), "__code__", None)
             names = parameter_names(first.jitted)
-            name = names[where] if isinstance(where, int) and where < len(names) else where
-            place = f" ({_place((code.co_filename, code.co_firstlineno))})" if code else ""
-            yield [
+            name = names[which] if isinstance(which, int) and which < len(names) else which
+            place = f" ({where(Place(code.co_filename, code.co_firstlineno, code.co_name))})" if code else ""
+            yield (
                 f"{first.label}{place}: {len(group)} signatures differ only in the static argument `{name}`. "
                 "Make it a traced argument if no shape depends on it, or round it to fewer values."
-            ]
+            )

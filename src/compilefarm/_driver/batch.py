@@ -44,7 +44,7 @@ class Purpose(NamedTuple):
     urgency: Urgency = Urgency.WANTED
     # If set, compiling is forbidden. It turns the reason why a job would have to into the error.
     forbid: Callable[[str], Exception] | None = None
-    only_counts: bool = False  # Workers take a census of each trace, hits included, and go no further.
+    only_counts: bool = False  # Workers survey each trace, hits included, and compile nothing.
     is_for_plain_jit: bool = False  # JAX serves the call. A worker traces it too, in silence, for a certificate.
 
     @property

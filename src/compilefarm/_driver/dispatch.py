@@ -144,9 +144,9 @@ class Dispatch:
                 return self._accept(outcome)
             case Lowered(certificate):
                 return self._progress._replace(certificate=certificate)
-            case Counted(census, evidence, _):
+            case Counted(survey, evidence, _):
                 found = Found(None, evidence)  # type: ignore[arg-type]
-                return self._progress._replace(census=census, found=found)
+                return self._progress._replace(survey=survey, found=found)
             case Refused():
                 progress = self._hand_back(outcome.explained(self._keyed.snapshot.parts))
                 is_compiled = progress.is_compiled or outcome.compiled

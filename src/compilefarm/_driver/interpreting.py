@@ -96,7 +96,7 @@ class Interpreter:
         except Exception:
             log_ignored(f"planning {call.name}")
             return None
-        if not planner or planner.plan.cost.seconds > planner.plan.cost.to_compile / (4 if self._is_exact else 2):
+        if not planner or not planner.plan.cost.is_worth_interpreting(self._is_exact):
             return None
         return planner if not self._is_exact or verdicts.interpreter_is_exact(self._store, self._owner.tell) else None
 

@@ -63,7 +63,7 @@ class Progress(NamedTuple):
     raised: BaseException | None = None  # In the worker, where the fault may have been the copy's.
     # If the job is handed back, what that rests on. None if that is not known, and so it is not to be remembered.
     evidence: Evidence | None = Evidence()
-    census: Any = None
+    survey: Any = None
     certificate: Certificate | None = None
 
 

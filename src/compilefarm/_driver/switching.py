@@ -44,7 +44,7 @@ class _Attempt:
         self._key, self._store, self._task = (
             program_keys(program.parts(compiling.wants_names_in_keys()))[0],
             store,
-            tasks.of_program(program),
+            tasks.of_program(program.name, program.pack()),
         )
         self.needs = Needs(cost.to_compile, resources.WORKER_MEMORY)
         self.started: float | None = None

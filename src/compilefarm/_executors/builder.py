@@ -30,7 +30,7 @@ from .._guards import confinement, copies, memos, outside
 from .._guards.guard import Evidence, Guard
 from .._guards.recorder import Recorder
 from .._guards.writes import Journal, Write, take_memos
-from .._jax import census, context, devices, objects
+from .._jax import context, devices, objects
 from .._jax.context import Context
 from .._jax.executable import has_foreign_calls, why_not_stored
 from .._jax.program import Lowering
@@ -38,6 +38,7 @@ from .._process import raw_environment
 from .._reasons import Code, Fallback, Reason
 from .._shipping import pickler
 from .._shipping.unpickling import UnpickleContext
+from .._steps import survey
 from .._steps.compile import compile
 from .._steps.trace import new_object_in, trace
 from .._steps.values import Certificate, Stopwatch, seconds_by_phase
@@ -279,7 +280,7 @@ class Builder:
             seconds=sum(span.seconds for span in watch.spans[1:]),
         )
         if task.only_counts:
-            return Counted(census.take(traced, packages.is_users_file), evidence, self._unsent_pages())
+            return Counted(survey.of_trace(traced, watch), evidence, self._unsent_pages())
         if task.startup.platform:
             return self._certify(traced, evidence, writes)
         return self._compile(task, traced, evidence, writes, watch)

@@ -78,7 +78,7 @@ class Task:
     kind: str  # A digest of all that it asks of a machine.
     asks_for_programs: bool = False  # The caller has a remote, which may hold one that the cache lacks.
     is_lowered: bool = False  # Its parcel is a lowered program, and the answer is an `Offer`.
-    only_counts: bool = False  # Take a census of the trace, and go no further.
+    only_counts: bool = False  # Survey the trace, and compile nothing.
     is_traced_twice: bool = False  # The caller traces it too, so its writes to files are diverted.
     alternatives: tuple[Startup, ...] = ()  # For a job on one GPU, a start-up for each GPU of that kind.
     patchers: tuple[str, ...] = ()  # Installed modules to import first, since they patch others.
@@ -120,7 +120,7 @@ class Refused(NamedTuple):
 
 
 class Counted(NamedTuple):
-    census: Any
+    survey: Any
     evidence: Evidence
     pages: dict[str, Entry]
 

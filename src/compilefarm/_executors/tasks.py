@@ -16,7 +16,6 @@ from .._fingerprint import packages, wrappers
 from .._fingerprint.snapshot import Observer, Snapshot
 from .._fingerprint.target import target
 from .._jax import devices, objects
-from .._jax.compiling import Program
 from .._jax.context import Context
 from .._process import raw_environment
 from .._reasons import Code, Fallback
@@ -135,12 +134,12 @@ class TaskBuilder:
         return frozenset(found.intersection(everything) or everything[:1])
 
 
-def of_program(program: Program) -> Task:
-    """For a program that has been lowered here. Its worker imports nothing of the user's, and needs no key."""
+def of_program(name: str, packed: bytes) -> Task:
+    """For a program that has been lowered. Its worker imports nothing of the user's, and needs no key."""
     startup = startups.with_devices((), jax.local_devices(), background=True)
     caller = CallerState(dict(os.environ), "", [], [], 0, {}, frozenset(), b"", target(), jax.local_device_count())
-    parcel = Parcel(program.pack(), [], (), frozenset())
-    return Task(program.name, startup, caller, None, parcel, 0, "", None, {}, "", is_lowered=True)
+    parcel = Parcel(packed, [], (), frozenset())
+    return Task(name, startup, caller, None, parcel, 0, "", None, {}, "", is_lowered=True)
 
 
 def lowering_only(task: Task, is_silent: bool = False) -> Task:

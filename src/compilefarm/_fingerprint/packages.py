@@ -286,6 +286,12 @@ def users_modules() -> frozenset[str]:
     return frozenset(name for name, module in sys.modules.copy().items() if module and not is_installed(name))
 
 
+def is_plumbing(path: str) -> bool:
+    """Whether a file is ours or the standard library's."""
+    in_site = any(f"{os.sep}{folder}{os.sep}" in path for folder in _SITE_FOLDERS)
+    return path.startswith(("<frozen ", OUR_FOLDER)) or (path.startswith(_STANDARD_LIBRARY) and not in_site)
+
+
 def is_users_file(path: str) -> bool:
     """For messages. Keys go by the module, which also knows packages that are installed in unusual places."""
     in_site = any(f"{os.sep}{folder}{os.sep}" in path for folder in _SITE_FOLDERS)

@@ -27,6 +27,10 @@ class Cost(NamedTuple):
     def to_compile(self) -> float:
         return SMALLEST_COMPILE + _TO_COMPILE * self.equations
 
+    def is_worth_interpreting(self, is_exact: bool) -> bool:
+        """An exact run also checks its values."""
+        return self.seconds <= self.to_compile / (4 if is_exact else 2)
+
     def allowance(self, will_wait: bool) -> float:
         return self.to_compile if will_wait else max(_SHARE * self.to_compile, SMALLEST_COMPILE)
 

@@ -1,132 +1,257 @@
-"""Counts a trace's operations by the user's line that made them, and finds unrolled loops and large constants."""
+"""Counts a trace's operations by the calls and the Python loops that made them.
+
+An inner jaxpr counts at each of its calls, since XLA inlines them, but is looked at only once.
+"""
 
 import dis
 import functools
 import math
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-Line = tuple[str, int]
-_Stack = tuple[tuple[CodeType, int], ...]  # The user's frames, innermost first, with each one's bytecode offset.
+import jax
 
-_UNROLLED = 16  # Repeats.
+from . import jaxprs
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_OVER_LEAVES = os.path.join(_JAX, "_src", "tree_util.py")
+_SMALLEST_SHARE, _DEEPEST = 0.005, 120  # Of a frame in the tree.
 _LARGE = 1_000_000  # Bytes.
+_FEW_ITEMS = 128
 
 
-class Loop(NamedTuple):
-    header: Line
-    body: Line
-    repeats: int
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+    kind: Literal["line", "loop", "leaves"] = "line"  # The last is the loop in `jax.tree.map`.
+
+
+class Frame(NamedTuple):
+    place: Place
     operations: int
+    times: int  # How often the program holds it. A loop counts each step.
+    steps: int  # In one run of a loop.
+    alike: float  # The share of a loop's steps that make the same operations on the same shapes.
+    children: "list[Frame]"
+
+
+class Kind(NamedTuple):
+    """What encloses an operation, and whether its result is tiny."""
+
+    conds: int
+    derivatives: int
+    is_tiny: bool
+
+
+class Inlined(NamedTuple):
+    name: str
+    copies: int
+    operations: int  # Of all copies, less those of the jits that it calls.
 
 
 class Constant(NamedTuple):
-    line: Line | None
+    place: Place | None
     kind: str
     size: int
 
 
-@dataclass
-class Census:
-    operations: Counter[Line | None] = field(default_factory=Counter)
-    loops: list[Loop] = field(default_factory=list)
-    constants: list[Constant] = field(default_factory=list)
+class Census(NamedTuple):
+    kinds: Counter[Kind]
+    frames: list[Frame]
+    inlined: list[Inlined]
+    constants: list[Constant]
 
 
-def take(traced: Any, is_users_file: Callable[[str], bool]) -> Census:
-    taker = _Taker(functools.cache(is_users_file))
-    operations = taker.count(traced.jaxpr)
-    return Census(operations, list(taker.loops.values()), list(taker.constants.values()))
+def take(jaxpr: Any, is_plumbing: Callable[[str], bool]) -> Census:
+    """The tree leaves out JAX's own frames, and those whose file `is_plumbing`."""
+    taker = _Taker(functools.cache(lambda file: file.startswith(_JAX) or is_plumbing(file)))
+    top = taker.body(jaxpr)
+    frames = _frames({top.root: (1, 1)}, _SMALLEST_SHARE * top.kinds.total(), _DEEPEST)
+    return Census(top.kinds, frames, _inlined(list(taker.bodies.values())), list(taker.constants.values()))
+
+
+class _Node:
+    """A call or a loop in one jaxpr. Its times are positions among that jaxpr's equations."""
+
+    def __init__(self, place: Place | None, is_loop: bool = False) -> None:
+        self.place, self.is_loop = place, is_loop  # One with no place is not shown.
+        self.children: dict[tuple[int, int, bool], _Node] = {}
+        self.copies, self.calls = Counter[_Node](), Counter[_Node]()  # By the root of each inner jaxpr.
+        self.operations = self.visits = 0
+        self.visit_began = self.step_began = -1
+        self.steps: list[int] = []  # A hash of what each made.
+
+
+class _Body:
+    """What is known of one jaxpr."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.root, self.debug = _Node(None), jaxpr.debug_info
+        self.kinds, self.inner, self.own = Counter[Kind](), Counter[_Body](), 0
+        self._path: list[_Node] = []
+        self._last_seen: dict[Any, int] = {}
+        self._now = 0
+
+    @property
+    def is_jit(self) -> bool:
+        return self.debug.traced_for == "jit" and not (self.debug.func_filename or _JAX).startswith(_JAX)
+
+    def follow(self, path: list[_Node], traceback: Any, made: Any) -> None:
+        """Python's next call into JAX. A loop has begun a new step when something in it is reached again."""
+        now = self._now = self._now + 1
+        shared = next(
+            (at for at, pair in enumerate(zip(path, self._path, strict=False)) if pair[0] is not pair[1]), None
+        )
+        shared = min(len(path), len(self._path)) if shared is None else shared
+        if loops := [at for at in range(shared) if path[at].is_loop]:
+            began, seen = path[loops[-1]].step_began, self._last_seen.get(traceback, -1)
+            # A `map` in JAX also repeats a stack, but only twice in a row.
+            if seen == began or began < seen < now - 1:
+                shared = loops[-1] + 1
+        for at, node in enumerate(path):
+            inside = path[at + 1].visit_began if at + 1 < len(path) else now
+            if node.is_loop and (at >= shared or (at + 1 == shared and inside >= node.step_began)):
+                node.step_began = now
+                node.steps.append(0)
+            if node.is_loop:
+                node.steps[-1] = hash((node.steps[-1], id(path[-1]), made))
+            if at >= shared:
+                node.visit_began, node.visits = now, node.visits + 1
+        self._path, self._last_seen[traceback] = path, now
 
 
 class _Taker:
-    def __init__(self, is_users_file: Callable[[str], bool]) -> None:
-        self._is_users_file = is_users_file
-        self._line = functools.cache(_line)
-        self._counted: dict[int, Counter[Line | None]] = {}
-        self.loops: dict[Line, Loop] = {}
+    def __init__(self, is_hidden: Callable[[str], bool]) -> None:
+        self._is_hidden = is_hidden
+        self._loops: dict[int, list[tuple[int, int]]] = {}
+        self.bodies: dict[int, _Body] = {}  # Each comes after those that it calls.
         self.constants: dict[int, Constant] = {}
 
-    def count(self, jaxpr: Any) -> Counter[Line | None]:
-        """A jaxpr counts at each of its calls, since XLA inlines them, but is looked at only once."""
-        if id(jaxpr) in self._counted:
-            return self._counted[id(jaxpr)]
-        operations = self._counted[id(jaxpr)] = Counter[Line | None]()
-        repeats: Counter[tuple[_Stack, Any]] = Counter()
-        weights: Counter[_Stack] = Counter()
-        captured = dict(
-            zip(map(id, getattr(jaxpr, "jaxpr", jaxpr).constvars), getattr(jaxpr, "consts", ()), strict=False)
-        )
+    def body(self, closed: Any) -> _Body:
+        if id(closed) in self.bodies:
+            return self.bodies[id(closed)]
+        jaxpr, constants = jaxprs.opened(closed)
+        body, captured = _Body(jaxpr), dict(zip(map(id, jaxpr.constvars), constants, strict=False))
+        path_of, followed = functools.cache(functools.partial(self._path, body.root)), set[int]()
         for equation in jaxpr.eqns:
-            stack = self._stack(equation)
-            line = self._line(*stack[0]) if stack else None
-            made: Counter[Line | None] = Counter()
-            for inner in _inner_jaxprs(equation):
-                counts = self.count(inner)
-                # A library's trace is cached, so its lines are those of whoever called it first.
-                made.update(counts if self._is_users(inner) else {line: counts.total()})
-            made = made or Counter({line: 1})
-            operations.update(made)
-            repeats[stack, equation.primitive] += 1
-            weights[stack] += made.total()
+            traceback, transforms = equation.source_info.traceback, str(equation.source_info.name_stack)
+            path, shapes = path_of(traceback), [getattr(each.aval, "shape", ()) for each in equation.outvars]
+            # One call makes several equations under a derivative. They share its traceback, or are transposes.
+            is_call = id(traceback) not in followed and "transpose(" not in transforms
+            if is_call:
+                followed.add(id(traceback))
+                body.follow(path, traceback, tuple(shapes[:1]))
+            operations = self._count(body, equation, path[-1], is_call, transforms.count("jvp("), shapes)
+            for node in path:
+                node.operations += operations
             for operand in equation.invars:
-                self._weigh(getattr(operand, "val", captured.get(id(operand))), operand.aval, line)
-        self._find_loops(repeats, weights)
-        return operations
+                self._weigh(getattr(operand, "val", captured.get(id(operand))), operand.aval, path)
+        self.bodies[id(closed)] = body
+        return body
 
-    def _stack(self, equation: Any) -> _Stack:
-        traceback = equation.source_info.traceback
-        frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
-        return tuple(frame for frame in frames if self._is_users_file(frame[0].co_filename))
+    def _count(self, body: _Body, equation: Any, node: _Node, is_call: bool, derivatives: int, shapes: Any) -> int:
+        operations, conds = 0, equation.primitive.name == "cond"
+        for inner in map(self.body, _inner_jaxprs(equation)):
+            for kind, count in inner.kinds.items():
+                body.kinds[Kind(kind.conds + conds, kind.derivatives + derivatives, kind.is_tiny)] += count
+            operations += inner.kinds.total()
+            body.own += 0 if inner.is_jit else inner.own
+            body.inner[inner] += 1
+            node.copies[inner.root] += 1
+            node.calls[inner.root] += is_call
+        if not operations:
+            body.kinds[Kind(0, derivatives, all(math.prod(shape) <= _FEW_ITEMS for shape in shapes))] += 1
+            body.own += 1
+        return operations or 1
 
-    def _is_users(self, jaxpr: Any) -> bool:
-        debug = getattr(jaxpr, "jaxpr", jaxpr).debug_info
-        return debug.traced_for != "jit" or self._is_users_file(debug.func_filename or "")
+    def _path(self, root: _Node, traceback: Any) -> list[_Node]:
+        path = [root]
 
-    def _weigh(self, value: Any, aval: Any, line: Line | None) -> None:
-        if (
-            value is not None
-            and hasattr(aval, "shape")
-            and (size := math.prod(aval.shape) * aval.dtype.itemsize) >= _LARGE
-        ):
-            self.constants.setdefault(id(value), Constant(line, f"{aval.dtype}{list(aval.shape)}", size))
+        def enter(code: CodeType, offset: int, kind: Any, is_shown: bool) -> None:
+            children, key = path[-1].children, (id(code), offset, kind != "line")
+            if key not in children:
+                place = Place(code.co_filename, _line(code, offset), code.co_qualname, kind)
+                children[key] = _Node(place if is_shown else None, kind != "line")
+            path.append(children[key])
 
-    def _find_loops(self, repeats: Counter[tuple[_Stack, Any]], weights: Counter[_Stack]) -> None:
-        """One place that makes the same operation many times, and lies in a Python loop, has been unrolled."""
-        fewest: dict[_Stack, int] = {}
-        for (stack, _), count in repeats.items():
-            if count >= _UNROLLED:
-                fewest[stack] = min(count, fewest.get(stack, count))
-        by_header: dict[Line, list[_Stack]] = {}
-        for stack in fewest:
-            if header := next(filter(None, (_loop_around(*frame) for frame in stack)), None):
-                by_header.setdefault(header, []).append(stack)
-        for header, stacks in by_header.items():
-            heaviest = max(stacks, key=weights.__getitem__)
-            loop = Loop(
-                header, _line(*heaviest[0]), min(fewest[stack] for stack in stacks), sum(weights[s] for s in stacks)
-            )
-            self.loops[header] = max(loop, self.loops.get(header, loop), key=lambda found: found.operations)
+        for code, offset in reversed(list(zip(*traceback.raw_frames(), strict=True))) if traceback else ():
+            is_shown, is_map = not self._is_hidden(code.co_filename), code.co_filename == _OVER_LEAVES
+            if id(code) not in self._loops:
+                self._loops[id(code)] = _loops(code)
+            for head in [head for head, end in self._loops[id(code)] if head <= offset < end]:
+                enter(code, head, "leaves" if is_map else "loop", is_shown or is_map)
+            if is_shown:
+                enter(code, offset, "line", True)
+        return path
+
+    def _weigh(self, value: Any, aval: Any, path: list[_Node]) -> None:
+        if value is not None and hasattr(aval, "shape") and (size := aval.size * aval.dtype.itemsize) >= _LARGE:
+            place = next((node.place for node in reversed(path) if node.place), None)
+            self.constants.setdefault(id(value), Constant(place, f"{aval.dtype}{list(aval.shape)}", size))
+
+
+# For each node: how many copies of its jaxpr the program holds, and how many of those are calls that Python made.
+_Weights = dict[_Node, tuple[int, int]]
+
+
+def _frames(parents: _Weights, least: float, depth: int) -> list[Frame]:
+    """What lies below these nodes, with all that share a place merged into one frame."""
+    groups, times = defaultdict[Place, _Weights](dict), Counter[Place]()
+    pending = list(parents.items()) if depth else []
+    for parent, (copies, calls) in pending:
+        pending += [(root, (copies * count, calls * parent.calls[root])) for root, count in parent.copies.items()]
+        most = Counter[Place]()
+        for child in parent.children.values():
+            if child.place is None:
+                pending.append((child, (copies, calls)))
+                continue
+            before = groups[child.place].get(child, (0, 0))
+            groups[child.place][child] = before[0] + copies, before[1] + calls
+            most[child.place] = max(most[child.place], calls * (len(child.steps) if child.is_loop else child.visits))
+        times += most
+    frames = []
+    for place, group in groups.items():
+        if (operations := sum(node.operations * copies for node, (copies, _) in group.items())) >= least:
+            longest = max(group, key=lambda node: len(node.steps))
+            steps = round(len(longest.steps) / max(longest.visits, 1))
+            alike = max(Counter(longest.steps).values(), default=0) / max(len(longest.steps), 1)
+            frames.append(Frame(place, operations, times[place] or 1, steps, alike, _frames(group, least, depth - 1)))
+    return sorted(frames, key=lambda frame: -frame.operations)
+
+
+def _inlined(bodies: list[_Body]) -> list[Inlined]:
+    copies, found = Counter(bodies[-1:]), dict[str, Inlined]()
+    for body in reversed(bodies):
+        for inner, count in body.inner.items():
+            copies[inner] += copies[body] * count
+        if body.is_jit and body is not bodies[-1]:
+            name, count, operations = found.get(body.debug.func_src_info, (body.debug.func_name, 0, 0))
+            found[body.debug.func_src_info] = Inlined(name, count + copies[body], operations + copies[body] * body.own)
+    return list(found.values())
 
 
 def _inner_jaxprs(equation: Any) -> Iterator[Any]:
     for value in equation.params.values():
-        yield from (item for item in (value if isinstance(value, tuple | list) else [value]) if hasattr(item, "eqns"))
+        yield from filter(jaxprs.is_jaxpr, value if isinstance(value, tuple | list) else [value])
 
 
-def _line(code: CodeType, offset: int) -> Line:
-    lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
-    return code.co_filename, next(lines, code.co_firstlineno)
+def _loops(code: CodeType) -> list[tuple[int, int]]:
+    """The offsets at which each begins and ends, outermost first."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    ends = {each.offset: each.argval for each in instructions if each.opname == "FOR_ITER"}
+    for at, jump in enumerate(instructions):
+        if "JUMP_BACKWARD" in jump.opname and "NO_INTERRUPT" not in jump.opname:
+            head = next(each for each in instructions if each.offset >= jump.argval)
+            # An exception handler lies at the function's end, so it too returns by jumping back.
+            leaves_a_handler = any(each.opname == "POP_EXCEPT" for each in instructions[max(at - 4, 0) : at])
+            if head.opname != "FOR_ITER" and not leaves_a_handler:
+                ends[head.offset] = jump.offset
+    return sorted(ends.items())
 
 
-def _loop_around(code: CodeType, offset: int) -> Line | None:
-    """The head of the innermost loop that holds an instruction."""
-    heads = [
-        jump.argval
-        for jump in dis.get_instructions(code)
-        if "JUMP_BACKWARD" in jump.opname and jump.argval <= offset <= jump.offset
-    ]
-    return _line(code, max(heads)) if heads else None
+def _line(code: CodeType, offset: int) -> int:
+    return next((line for start, end, line in code.co_lines() if start <= offset < end and line), code.co_firstlineno)

@@ -1,0 +1,166 @@
+"""`explain` names the cause of a slow compile, and the edit that it advises removes that cause."""
+
+import functools
+import importlib
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from mended import MENDED
+
+from compilefarm._diagnosis import advice, causes
+from compilefarm._steps import survey
+
+MODULE = ["-m", "compilefarm"]
+x = np.linspace(0.1, 0.9, 4, dtype=np.float32)
+
+
+def surveyed(function, *args, **seconds):
+    return survey.of_jaxpr(jax.jit(function).trace(*args).jaxpr, seconds)
+
+
+def said(function, *args, **seconds):
+    return causes.advice(surveyed(function, *args, **seconds))
+
+
+def rows(function, *args):
+    """How often each shown line is in the program, by its source."""
+    lines = advice.on_job("", surveyed(function, *args))
+    return {found[2]: int(found[1]) for line in lines if (found := re.match(r" +\d+% +(\d+) +\S+:\d+  (.*)", line))}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "size", "cause"),
+    [
+        ("arm", 8, "jacobians.py:15 is unrolled: its 8 steps"),
+        ("branches", 14, "Conds are nested 14 deep"),
+        ("copula", 4, "likelihoods.py:14 is unrolled: its 4 steps"),
+        ("decoder", 4, "decoder.py:15 is unrolled: its 4 steps"),
+        ("integrator", 4, "integrator.py:14 is unrolled: its 4 steps"),
+        ("ising", 4, "ising.py:25 is unrolled: its 4 steps"),
+        ("kinetics", 24, "kinetics.py:17 generates 24 steps that differ"),
+        ("leaves", 12, "each of 12 leaves"),
+        ("recursion", 10, "inlines the jit `legendre` 177 times"),
+        ("stencil", 4, "stencil.py:9 is unrolled: its 4 steps"),
+    ],
+)
+def test_the_first_advice_on_a_giant_shrinks_it_and_keeps_its_result(name, size, cause):
+    function, args = importlib.import_module(f"giants.{name}").job(size)
+    mended, mended_args, as_before = MENDED[name](size)
+    before, after = surveyed(function, *args), surveyed(mended, *mended_args)
+    assert cause in causes.advice(before)[0]
+    assert before.census.kinds.total() >= 3 * after.census.kinds.total()
+    assert not any(cause[-20:] in line for line in causes.advice(after))
+    results = as_before(jax.jit(mended)(*mended_args)), jax.jit(function)(*args)
+    for ours, theirs in zip(*map(jax.tree.leaves, results), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=2e-4)
+
+
+def nested_loops(a):
+    with jax.named_scope("before"):
+        a = a + 1
+    step = 0
+    while step < 12:
+        step += 1
+        for _ in range(2):
+            a = jnp.sin(a) * jnp.cos(a) + 1
+        try:
+            a = jnp.tanh(a) / 2
+        except TypeError:
+            continue
+    return a.sum()
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad, jax.jacfwd, jax.checkpoint, jax.vmap])
+def test_each_line_has_its_true_count_and_the_outer_loop_is_blamed(transform):
+    counts = rows(transform(nested_loops), x)
+    assert counts["for _ in range(2):"] == counts["a = jnp.sin(a) * jnp.cos(a) + 1"] == 24
+    assert counts["a = jnp.tanh(a) / 2"] == 12
+    (first,) = said(transform(nested_loops), x)
+    assert "its 12 steps" in first
+
+
+def test_a_loop_of_one_operation_is_counted():
+    def chain(a):
+        for _ in range(150):
+            a = jnp.sin(a)
+        return a
+
+    assert rows(chain, x) == {"for _ in range(150):": 150, "a = jnp.sin(a)": 150}
+
+
+def straight(name, shape, length):
+    space = {"jnp": jnp}
+    exec(compile("def f(a):\n" + " a = jnp.sin(a) * a\n" * length + " return a", name, "exec"), space)
+    return space["f"], np.ones(shape, np.float32)
+
+
+def test_a_loop_with_a_small_share_gets_no_advice():
+    long, a = straight("long.py", (32, 32), 300)
+
+    def mostly_straight(a):
+        for _ in range(20):
+            a = jnp.sin(a)
+        return long(a)
+
+    (only,) = said(mostly_straight, a)
+    assert only.startswith("No known cause")
+
+
+def test_generated_code_and_nested_derivatives():
+    assert "such as a generator writes" in said(*straight("generated.py", (), 600))[0]
+    fourth = functools.reduce(lambda f, _: jax.grad(f), range(4), lambda a: jnp.tanh(jnp.sin(a) * a))
+    assert "Derivatives are nested" in said(fourth, 1.0)[0]
+    long, a = straight("once.py", (32, 32), 60)
+    rolled = jax.grad(lambda a: jax.lax.scan(jax.checkpoint(lambda b, _: (jax.jit(long)(b), 0)), a, length=9)[0].sum())
+    assert said(rolled, a)[0].startswith("No known cause")
+
+
+def test_the_time_is_assigned_and_a_blow_up_is_told_by_it():
+    function, a = straight("timed.py", (32, 32), 60)
+    slow_compile, slow_trace = (surveyed(function, a, trace=trace, lower=0.1, compile=9) for trace in (0.1, 20))
+    assert "usually fusion" in causes.advice(slow_compile)[0]
+    assert "fusion" not in said(function, a, compile=0.2)[0]
+    assert re.search("goes to XLA.*would answer", "".join(advice.on_time(slow_compile)))
+    assert re.search("goes to tracing.*would help little", "".join(advice.on_time(slow_trace)))
+    huge = surveyed(function, jax.ShapeDtypeStruct((9000, 9000), np.float32), compile=1)
+    assert "would not help" in "".join(advice.on_time(huge))
+
+
+SCRIPT = """\
+    import sys, jax, jax.numpy as jnp
+    def chain(a):
+        for _ in range(200):  # <img src=x>
+            a = jnp.sin(a) * 1.01
+        return a
+    jobs = {"chain": (chain, (jnp.ones(3),))}
+    if __name__ == "__main__":
+        print("given", sys.argv[1:], jax.jit(chain)(jnp.ones(3)).shape)
+        sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("subject", ["script.py", "--run script.py -k --run"])
+def test_a_script_and_a_target_are_timed_and_drawn(box, subject):
+    box.write("script.py", SCRIPT)
+    is_run = subject.startswith("--run")
+    result = box.run("explain", "--report", "flames.html", *subject.split(), python=MODULE, status=3 * is_run)
+    assert re.search(r"400 operations: tracing \S+ s, lowering \S+ s, XLA (over )?\S+ s", result.stdout)
+    assert "script.py:3 is unrolled: its 200 steps" in result.stdout and not box.entries()
+    assert ("given ['-k', '--run'] (3,)" in result.stderr) == is_run and "given" not in result.stdout
+    page = (box.home / "flames.html").read_text()
+    assert re.search(r'width:100.00%"><span class="loop".*&lt;img', page) and "<img" not in page
+
+
+def test_a_compile_that_is_cut_short_says_so(box):
+    box.write("script.py", SCRIPT)
+    box.script("""
+        from compilefarm import _cli
+        from compilefarm._diagnosis import causes
+        causes.usual_limit = lambda operations: 0.001
+        _cli.main(["explain", "script.py"])
+    """)
+    assert re.search(r"(?s)XLA over 0.00 s.*usually fusion", box.run().stdout)
