@@ -1,4 +1,4 @@
-"""Gets eight samplers ready in three fresh processes: with jax.jit, with compilefarm, and with compilefarm again."""
+"""Shows one huge function answering at once, and then eight samplers getting ready. Each line is a fresh process."""
 
 import collections
 import subprocess
@@ -7,7 +7,20 @@ import tempfile
 import time
 
 
-def get_ready(title, cache):
+def huge(title, cache):
+    import jax
+    from giants.stencil import job
+
+    import compilefarm as cf
+
+    if cache:
+        cf.enable(cache, interpret="all")
+    (function, args), started = job(), time.perf_counter()
+    result = jax.device_get(jax.jit(function)(*args))
+    print(f"  {title:32}{time.perf_counter() - started:6.2f} s   variance {result.var():.5f}")
+
+
+def samplers(title, cache):
     import jax
     from contenders import checksum
     from workloads.samplers import jobs
@@ -20,13 +33,19 @@ def get_ready(title, cache):
     seconds = time.perf_counter() - started
     routes = collections.Counter(function.reports[0].route for function in functions.values() if cache)
     taken = "".join(f", {count} by the {route} route" for route, count in routes.items())
-    print(f"{title:24}{seconds:6.2f} s   results {checksum(results)[:12]}{taken}")
+    print(f"  {title:32}{seconds:6.2f} s   results {checksum(results)[:12]}{taken}")
+
+
+def show(heading, scene, titles):
+    """The first title is plain JAX's."""
+    print(heading, flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for number, title in enumerate(titles):
+            subprocess.run([sys.executable, __file__, scene, title, folder if number else ""], check=True)
 
 
 if __name__ == "__main__" and len(sys.argv) > 1:
-    get_ready(*sys.argv[1:])
+    {"huge": huge, "samplers": samplers}[sys.argv[1]](*sys.argv[2:])
 elif __name__ == "__main__":
-    print(__doc__, flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        for arguments in ["jax.jit", ""], ["compilefarm, first run", folder], ["compilefarm, next run", folder]:
-            subprocess.run([sys.executable, __file__, *arguments], check=True)
+    show("One huge function, to its first result:", "huge", ["jax.jit", 'compilefarm, interpret="all"'])
+    show("Eight samplers, to all ready:", "samplers", ["jax.jit", "compile_all, first run", "compile_all, next run"])

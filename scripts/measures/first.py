@@ -17,14 +17,16 @@ from . import ready, row, suites
 SCRIPTS = Path(__file__).parents[1]
 PATIENCE = 60  # Seconds for a run. Plain JAX never finishes `integrator`.
 GIANT = """
-import jax, numpy as np
+import jax, numpy as np, sys
 from giants.{} import job
+sys.setrecursionlimit(2000)  # `branches` needs nearly all of the default, and the timer adds frames.
 function, args = job()
 print([float(np.abs(leaf).mean()) for leaf in jax.tree.leaves(jax.jit(function)(*args))])
 """
 MENDED = "from mended import MENDED\ndef job(): return MENDED['{}'](giant.__defaults__[0])"
 COMPILE = """
 import jax, sys, time
+sys.setrecursionlimit(2000)
 function, args = job()[:2]
 lowered, started = jax.jit(function).lower(*args), time.perf_counter()
 lowered.compile()
@@ -87,7 +89,7 @@ def run(text, mode, python):
             return {"after imports": PATIENCE, "whole": PATIENCE, "memory": np.nan, "also": np.nan, "output": None}
     if process.returncode:
         sys.exit(process.stderr[-2000:])
-    seconds, memory = map(float, process.stderr.partition("timed:")[2].split()[:2])
+    seconds, memory = map(float, process.stderr.rpartition("timed:")[2].split()[:2])
     also = float([*process.stderr.partition("also:")[2].split(), "nan"][0])
     whole = time.perf_counter() - started
     return {"after imports": seconds, "whole": whole, "memory": memory, "also": also, "output": process.stdout}

@@ -1,5 +1,6 @@
 """The program's own process: its signals, its memory, its mocks and its exit."""
 
+import shutil
 import signal
 import threading
 
@@ -139,6 +140,7 @@ def test_a_cache_that_takes_nothing_is_named_and_starts_no_worker(box):
     """)
     box.run(python=AUTO[:3] + AUTO[-1:])
     for kind in "history", "functions":
+        shutil.rmtree(box.cache / "v1" / kind, ignore_errors=True)
         (box.cache / "v1" / kind).write_text("A file is in the way.")
     run = box.run(python=AUTO)
     assert run.stdout == "2.0 0\n" and "cannot write to the cache" in run.stderr

@@ -257,7 +257,8 @@ def test_an_executable_that_does_not_load_is_remembered(farm):
     assert farm.compile_all(nested, (x,))(x)[0] == 41
     os.remove("tracers")
     again = farm.compile_all(nested, (x,))
-    assert again(x)[0] == 41 and "does not load" in again.reports[0].reason
+    # Older versions of XLA fail a step sooner.
+    assert again(x)[0] == 41 and any(why in again.reports[0].reason for why in ("does not load", "cannot serialize"))
     assert set(signers()) == {os.getpid()}
 
 
