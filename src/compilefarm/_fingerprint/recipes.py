@@ -157,9 +157,8 @@ def whole_recipe(value: Any) -> Recipe:
         vars(value)  # Its recipe shows whether its dict has been made yet.
     found, kind = recipe(value), type(value)
     package = kind.__module__.partition(".")[0]
-    # JAX tells some of its named tuples of functions apart by identity, such as the implementations of random keys.
-    is_a_table = package == "jax" and isinstance(value, tuple) and any(map(callable, value))
-    if is_a_table and (name := packages.variable_holding(value, anywhere=True)):
+    # JAX tells the implementations of random keys apart by identity, though they are named tuples.
+    if (package, kind.__name__) == ("jax", "PRNGImpl") and (name := packages.variable_holding(value, anywhere=True)):
         return packages.lookup, name
     if (
         found[0] in (makers.blank, makers.new, packages.lookup)
