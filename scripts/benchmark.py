@@ -11,7 +11,6 @@ from measures import (
     first,
     growth,
     notebook,
-    plot,
     programs,
     ready,
     remote,
@@ -52,16 +51,10 @@ def main():
     parser.add_argument("--workloads", nargs="+", help="default: all that the measure knows")
     parser.add_argument("--repeats", type=int, default=3, help="interleaved; the median is shown")
     parser.add_argument("--python", default=sys.executable, help="the interpreter that has the stacks' libraries")
-    parser.add_argument("--plot", metavar="FILE.png", help="draw the ratios of cold and warm")
     options = parser.parse_args()
-    if options.plot and not {"cold", "warm"} <= set(options.measures):
-        parser.error("--plot needs both cold and warm")
-    results = {}
     for name in options.measures:
         print(f"\n{name}\n")
-        results[name] = MEASURES[name](options)
-    if options.plot:
-        plot.draw(results["cold"], results["warm"], options.plot)
+        MEASURES[name](options)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import time
 
 def huge(title, cache):
     import jax
-    from giants.stencil import job
+    from giants.ising import job
 
     import compilefarm as cf
 
@@ -17,7 +17,7 @@ def huge(title, cache):
         cf.enable(cache, interpret="all")
     (function, args), started = job(), time.perf_counter()
     result = jax.device_get(jax.jit(function)(*args))
-    print(f"  {title:32}{time.perf_counter() - started:6.2f} s   variance {result.var():.5f}")
+    print(f"  {title:32}{time.perf_counter() - started:6.2f} s   result {result.astype(int)}")
 
 
 def samplers(title, cache):

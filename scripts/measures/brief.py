@@ -24,4 +24,4 @@ def main(options):
 
     headings = ["cold: thread pool", "threaded compile", "compilefarm", "warm: JAX's cache", "compilefarm"]
     headings += ["speed over the faster thread pool", "over JAX's cache"]
-    return table(headings, measure, options.workloads or IN_THE_MEAN)
+    table(headings, measure, options.workloads or IN_THE_MEAN)

@@ -86,7 +86,7 @@ def medians(runs, figure):
 
 
 def table(headings, measure, workloads):
-    """`measure` gives a workload's cells and ratios. Returns each one's first ratio."""
+    """`measure` gives a workload's cells and ratios."""
     row(["workload", *headings], heading=True)
     ratios = {}
     for workload in workloads:
@@ -96,7 +96,6 @@ def table(headings, measure, workloads):
         columns = zip(*(ratios[name] for name in IN_THE_MEAN), strict=True)
         ratios[MEAN] = [geometric_mean(filter(None, column)) for column in columns]
         row([MEAN, *[""] * len(cells), *(f"{mean:.2f}" for mean in ratios[MEAN])])
-    return {workload: found[0] for workload, found in ratios.items()}
 
 
 def cold(options):
@@ -116,7 +115,7 @@ def cold(options):
 
     headings = [name.replace("_", " ") for name in contenders]
     headings += ["speed over the faster thread pool", "with an early farm", "share of the limit"]
-    return table(headings, measure, options.workloads or NAMES)
+    table(headings, measure, options.workloads or NAMES)
 
 
 def warm(options):
@@ -140,7 +139,7 @@ def warm(options):
         return cells, [theirs / ours, bare and theirs / bare, bare and ours / bare]
 
     headings = ["JAX's cache", "compilefarm", "bare loading", "speed over JAX's cache", "bare loading's"]
-    return table([*headings, "time over bare loading"], measure, options.workloads or NAMES)
+    table([*headings, "time over bare loading"], measure, options.workloads or NAMES)
 
 
 def routes(options):
@@ -159,7 +158,7 @@ def routes(options):
         return [f"{each:.2f} s" for each in seconds], [each / theirs for each in ours]
 
     headings = ["JAX's cache", '`retrace="always"`', "refused by workers", "time over JAX's cache", "when refused"]
-    return table(headings, measure, options.workloads or IN_THE_MEAN)
+    table(headings, measure, options.workloads or IN_THE_MEAN)
 
 
 def edit(options):
@@ -180,4 +179,4 @@ def edit(options):
         theirs, ours = medians(runs, "ready").values()
         return [f"{theirs:.2f} s", f"{ours:.2f} s"], [theirs / ours]
 
-    return table(["JAX's cache", "compilefarm", "speed over JAX's cache"], measure, ["likelihoods"])
+    table(["JAX's cache", "compilefarm", "speed over JAX's cache"], measure, ["likelihoods"])

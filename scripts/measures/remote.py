@@ -49,6 +49,4 @@ def main(options):
                 server.shutdown()
         return [f"{cold:.2f} s", f"{remote:.2f} s"], [cold / remote]
 
-    return table(
-        ["cold", "from the remote", "speed over cold"], measure, options.workloads or ["likelihoods", "slices"]
-    )
+    table(["cold", "from the remote", "speed over cold"], measure, options.workloads or ["likelihoods", "slices"])
