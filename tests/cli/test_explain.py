@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from mended import MENDED
+from sandbox import ROOT
 
 from compilefarm._diagnosis import advice, causes
 from compilefarm._steps import survey
@@ -37,7 +38,7 @@ def rows(function, *args):
     [
         ("arm", 8, "jacobians.py:15 is unrolled: its 8 steps"),
         ("branches", 14, "Conds are nested 14 deep"),
-        ("copula", 4, "likelihoods.py:14 is unrolled: its 4 steps"),
+        ("copula", 5, "likelihoods.py:14 is unrolled: its 5 steps"),
         ("decoder", 4, "decoder.py:15 is unrolled: its 4 steps"),
         ("integrator", 4, "integrator.py:14 is unrolled: its 4 steps"),
         ("ising", 4, "ising.py:25 is unrolled: its 4 steps"),
@@ -110,6 +111,24 @@ def test_a_loop_with_a_small_share_gets_no_advice():
     assert only.startswith("No known cause")
 
 
+def test_tiny_arrays_spread_over_many_functions_are_not_generated_code():
+    parts = [straight(f"part{number}.py", (), 130)[0] for number in range(4)]
+
+    def whole(a):
+        def one(a):
+            return parts[0](a)
+
+        def two(a):
+            return parts[1](a)
+
+        def three(a):
+            return parts[2](a)
+
+        return parts[3](one(two(three(a))))
+
+    assert said(whole, 1.0)[0].startswith("No known cause")
+
+
 def test_generated_code_and_nested_derivatives():
     assert "such as a generator writes" in said(*straight("generated.py", (), 600))[0]
     fourth = functools.reduce(lambda f, _: jax.grad(f), range(4), lambda a: jnp.tanh(jnp.sin(a) * a))
@@ -139,6 +158,7 @@ SCRIPT = """\
     jobs = {"chain": (chain, (jnp.ones(3),))}
     if __name__ == "__main__":
         print("given", sys.argv[1:], jax.jit(chain)(jnp.ones(3)).shape)
+        jax.jit(chain)(jax.device_put(jnp.ones(3), jax.devices()[0]))
         sys.exit(3)
 """
 
@@ -151,12 +171,14 @@ def test_a_script_and_a_target_are_timed_and_drawn(box, subject):
     assert re.search(r"400 operations: tracing \S+ s, lowering \S+ s, XLA (over )?\S+ s", result.stdout)
     assert "script.py:3 is unrolled: its 200 steps" in result.stdout and not box.entries()
     assert ("given ['-k', '--run'] (3,)" in result.stderr) == is_run and "given" not in result.stdout
+    assert ("chain: compiled twice" in result.stdout) == is_run
     page = (box.home / "flames.html").read_text()
     assert re.search(r'width:100.00%"><span class="loop".*&lt;img', page) and "<img" not in page
 
 
 def test_a_compile_that_is_cut_short_says_so(box):
-    box.write("script.py", SCRIPT)
+    giant = f"import sys; sys.path.append({str(ROOT / 'scripts')!r}); from giants.integrator import job"
+    box.write("script.py", giant + "; jobs = {'endless': job()}")
     box.script("""
         from compilefarm import _cli
         from compilefarm._diagnosis import causes

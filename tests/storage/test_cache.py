@@ -254,10 +254,10 @@ def test_an_executable_that_does_not_load_is_remembered(farm):
         sign()
         return jax.lax.cond(a[0] > 0, lambda b: nested(b + 1, depth - 1), jnp.cos, a) if depth else a
 
-    assert farm.compile_all(nested, (x,))(x)[0] == 41
+    for _ in range(2):  # The second request may ask a worker, which finds that the program is marked.
+        assert farm.compile_all(nested, (x,))(x)[0] == 41
     os.remove("tracers")
     again = farm.compile_all(nested, (x,))
-    # Older versions of XLA fail a step sooner.
     assert again(x)[0] == 41 and any(why in again.reports[0].reason for why in ("does not load", "cannot serialize"))
     assert set(signers()) == {os.getpid()}
 

@@ -34,7 +34,7 @@ def where(place: Place | None) -> str:
 
 def usual_limit(operations: int) -> float:
     """The seconds past which XLA's time is not explained by a program's size."""
-    return 3 + 4 * Cost(operations).to_compile
+    return 2 + 10 * Cost(operations).to_compile
 
 
 def advice(survey: Survey) -> list[str]:
@@ -133,8 +133,19 @@ def _generated(frames: list[Frame], total: int, tiny: float) -> Iterator[Cause]:
     for frame in uneven:
         text = f"The loop at {where(frame.place)} generates {frame.steps:,} steps that differ, so no scan fits it."
         yield Cause(frame.operations / total, f"{text} {remedy}{_whose(frame.place)}")
-    if not uneven and total >= _MANY_OPERATIONS and tiny >= 0.75:
+    if not uneven and total >= _MANY_OPERATIONS and tiny >= 0.75 and _most_in_one_function(frames, total) >= total / 2:
         yield Cause(tiny, f"It is long code on scalars and tiny arrays, such as a generator writes. {remedy}")
+
+
+def _most_in_one_function(frames: list[Frame], total: int) -> int:
+    """Operations that are too thinly spread for a frame of their own count for the function above."""
+    own = Counter({("", ""): total - sum(frame.operations for frame in frames)})
+    for frame in (pending := list(frames)):
+        own[frame.place.file, frame.place.function] += frame.operations - sum(
+            each.operations for each in frame.children
+        )
+        pending += frame.children
+    return max(own.values())
 
 
 def _whose(place: Place) -> str:

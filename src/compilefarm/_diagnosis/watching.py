@@ -15,6 +15,7 @@ from .._unmocked import time
 
 _TRACED = "/jax/core/compile/jaxpr_trace_duration"
 _MOST, _SMALLEST_SHARE = 5, 0.05
+_ALIKE = "Its arguments were placed differently. Give them to jax.device_put with a device before the first call."
 _PATIENCE = 30  # Seconds.
 
 
@@ -67,5 +68,10 @@ class Watcher:
         return loaded
 
     def findings(self) -> list[tuple[str, Survey | None]]:
-        least = _SMALLEST_SHARE * self.seconds
-        return [each.finding() for each in self._slowest if sum(each.seconds.values()) >= least]
+        slow = [each for each in self._slowest if sum(each.seconds.values()) >= _SMALLEST_SHARE * self.seconds]
+        return [
+            (f"{each.name}: compiled twice from one trace, for {each.seconds['compile']:.2f} s more. {_ALIKE}", None)
+            if each.jaxpr is not None and any(other.jaxpr is each.jaxpr for other in slow[:place])
+            else each.finding()
+            for place, each in enumerate(slow)
+        ]
