@@ -11,6 +11,7 @@ import pytest
 from mended import MENDED
 from sandbox import ROOT
 
+import compilefarm as cf
 from compilefarm._diagnosis import advice, causes
 from compilefarm._steps import survey
 
@@ -55,7 +56,8 @@ def test_the_first_advice_on_a_giant_shrinks_it_and_keeps_its_result(name, size,
     assert cause in causes.advice(before)[0]
     assert before.census.kinds.total() >= 3 * after.census.kinds.total()
     assert not any(cause[-20:] in line for line in causes.advice(after))
-    results = as_before(jax.jit(mended)(*mended_args)), jax.jit(function)(*args)
+    at_once = functools.partial(cf.jit, cache=False, interpret="all")  # Even small, a giant can compile for minutes.
+    results = as_before(at_once(mended)(*mended_args)), at_once(function)(*args)
     for ours, theirs in zip(*map(jax.tree.leaves, results), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=2e-4)
 
@@ -177,8 +179,8 @@ def test_a_script_and_a_target_are_timed_and_drawn(box, subject):
 
 
 def test_a_compile_that_is_cut_short_says_so(box):
-    giant = f"import sys; sys.path.append({str(ROOT / 'scripts')!r}); from giants.integrator import job"
-    box.write("script.py", giant + "; jobs = {'endless': job()}")
+    giant = f"import sys; sys.path.append({str(ROOT / 'scripts')!r}); from giants.ising import job"
+    box.write("script.py", giant + "; jobs = {'slow': job()}")
     box.script("""
         from compilefarm import _cli
         from compilefarm._diagnosis import causes
