@@ -73,6 +73,7 @@ def test_it_is_traced_here_every_time(farm, name):
 
 @pytest.mark.parametrize("name", REPEATABLE)
 def test_its_seeded_twin_is_cached(farm, name):
+    random.Random("A string makes newer Pythons import a hash function.")
     for route in "worker", "cached":
         went(farm.compile_all(calling(REPEATABLE[name]), (x,)), route)
 

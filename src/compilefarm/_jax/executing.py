@@ -53,10 +53,7 @@ class Call:
         committed: dict[int, Any] = {}
         for place, value in enumerate(self.arguments):
             if not isinstance(value, _HOST_VALUES):
-                if (
-                    type(getattr(value, "sharding", None)) is not jax.sharding.SingleDeviceSharding
-                    or value.is_deleted()
-                ):
+                if not isinstance(getattr(value, "sharding", None), jax.sharding.Sharding) or value.is_deleted():
                     return None
                 device: Any = next(iter(value.sharding.device_set))
                 if device.platform != "cpu" or value.sharding != jaxprs.sharding_of(device):

@@ -109,6 +109,7 @@ RULES = Rules(
             __orig_class__ __parameters__ __classdictcell__ cache_token _hash _value2member_map_
             _classSetupFailed _class_cleanups tearDown_exceptions
         """,
+        "random": "_sha512",  # It is imported when a string is first used as a seed.
         "typing": "_check_generic _collect_parameters",  # Importing typing_extensions replaces them.
     },
     carried=tuple(State(__name__, f"python.{name}", True) for name in ("decimal_context", "digits", "locale", "hooks")),
