@@ -28,6 +28,7 @@ from clusters import install
 UNTRACKED = {
     "time.time": lambda: time.time(),
     "time.monotonic": functools.partial(lambda clock: clock(), functools.partial(time.monotonic)),
+    "time.process_time": functools.partial(lambda clock: clock(), jax.tree_util.Partial(time.process_time)),
     "datetime.now": lambda: datetime.datetime.now(),
     "os.getpid": lambda: os.getpid(),
     "os.urandom": lambda: uuid.uuid4(),
@@ -54,6 +55,7 @@ REPEATABLE = {
     "a seeded Generator": lambda: np.random.default_rng(1).normal(),
     "a seeded RandomState": lambda seed=1: np.random.RandomState(seed).normal(),
     "a date": lambda: datetime.date(2020, 1, 1).isoformat(),
+    "a subclass of a native callable": lambda: type("Reference", (weakref.ref,), {})(int)(),
     "a query": lambda: os.cpu_count(),
 }
 
@@ -76,6 +78,15 @@ def test_its_seeded_twin_is_cached(farm, name):
     random.Random("A string makes newer Pythons import a hash function.")
     for route in "worker", "cached":
         went(farm.compile_all(calling(REPEATABLE[name]), (x,)), route)
+
+
+def test_an_enum_of_an_extension_module_is_cached_until_it_is_patched(farm, monkeypatch):
+    status = pytest.importorskip("scipy.optimize._highspy._core").HighsStatus
+    function = lambda a: a * int(status(1)) * int(status.kWarning)  # noqa: E731
+    for route in "worker", "cached":
+        went(farm.compile_all(function, (x,)), route)
+    monkeypatch.setattr(status, "kWarning", status.kError)
+    assert farm.compile_all(function, (x,))(x)[0] == -1
 
 
 def test_a_program_that_tracing_runs_is_run_once(farm):

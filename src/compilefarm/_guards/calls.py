@@ -63,15 +63,19 @@ def _native_name(function: Any) -> str | None:
         return _method_name(cls, function.__name__)
     if kind in _DESCRIPTORS:
         return _method_name(function.__objclass__, function.__name__)
-    if kind is types.MethodType or kind is functools.partial:
-        return _native_name(function.__func__ if kind is types.MethodType else function.func)
+    if kind is types.MethodType:
+        return _native_name(function.__func__)
     if issubclass(kind, type):
+        if libraries.is_native_enum(function):  # It only wraps a number.
+            return None
         return recipes.type_name(next(base for base in function.__mro__ if not recipes.is_python_class(base)))
     if recipes.overrides(kind, "__call__"):
         return None
+    if issubclass(kind, functools.partial):
+        return _native_name(function.func)
     if kind.__name__.startswith(("cython_", "fused_cython", "nb_")):  # One type serves every module built with these.
         return f"{function.__module__}.{getattr(function, '__name__', '')}"
-    return recipes.type_name(kind)
+    return recipes.type_name(next((base for base in kind.__mro__ if "__call__" in vars(base)), kind))
 
 
 @functools.lru_cache(maxsize=4096)

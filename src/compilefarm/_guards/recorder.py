@@ -141,7 +141,7 @@ class Recorder:
             try:
                 self._note_packages(job.modules)
                 for value in () if monitor.SEES_EVERY_CALL else job.objects:
-                    if type(value) is functools.partial and not libraries.is_pure(
+                    if issubclass(type(value), functools.partial) and not libraries.is_pure(
                         name := calls.native_name(value) or "builtins"
                     ):
                         self._stop(Reason(Code.UNREPEATABLE, f"tracing may call {name}", "a partial"))

@@ -117,13 +117,17 @@ class View:
         graph = self.graphs.get(package) or self.graphs.setdefault(package, StateGraph(package, self.outliner))
         graph.watch_namespace(members)
         if cls:
-            held = graph.members(_members_of_class(cls, members, name).items())
+
+            def counts(part: Any) -> bool:
+                return not (libraries.is_native_enum(cls) and libraries.is_made_by_pybind(part))
+
+            held = graph.members(pair for pair in _members_of_class(cls, members, name).items() if counts(pair[1]))
             if name == DATA and not libraries.is_reviewed(package):
                 for holder in cls, copyreg.dispatch_table:
                     graph.watch_namespace(holder)
                 registered = recipes.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else ()
                 held["<registered>"] = sorted(each.__qualname__ for each in registered)
-                held["<bases and reducer>"] = cls.__bases__, copyreg.dispatch_table.get(cls)
+                held["<bases and reducer>"] = tuple(filter(counts, cls.__bases__)), copyreg.dispatch_table.get(cls)
             reading = graph.read(held, namespace(module))
         elif name not in members or name in libraries.bookkeeping(package):
             reading = ABSENT

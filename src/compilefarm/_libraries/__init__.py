@@ -14,6 +14,8 @@ from .equinox import cut_stacks as cut_stacks
 from .equinox import generated_from as generated_from
 from .equinox import is_a_stack as is_a_stack
 from .flax import MADE_ANEW as MADE_ANEW
+from .pybind import is_made_by_pybind as is_made_by_pybind
+from .pybind import is_native_enum as is_native_enum
 from .rules import Rules
 from .rules import State as State
 
