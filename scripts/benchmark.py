@@ -28,6 +28,7 @@ MEASURES = {
     "background": first.background,
     "advice": first.advice,
     "programs": programs.main,
+    "warm-stacks": programs.stacks,
     "cold": ready.cold,
     "warm": ready.warm,
     "brief": brief.main,

@@ -1,5 +1,6 @@
-"""Five whole programs that know nothing of compilefarm, on a second run. Their output must not change."""
+"""Whole programs that know nothing of compilefarm, on a second run. Their output must not change."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -16,9 +17,9 @@ SCRIPTS = Path(__file__).parents[1]
 OURS = ["-m", "compilefarm", "run", "--retrace", "auto"]
 
 
-def run(program, prefix, **variables):
+def run(python, program, prefix, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
-    command = [sys.executable, *prefix, SCRIPTS / "timed.py", SCRIPTS / "programs" / f"{program}.py"]
+    command = [python, *prefix, SCRIPTS / "timed.py", program]
     started = time.perf_counter()
     process = subprocess.run(command, env=environment | variables, capture_output=True, text=True)
     whole = time.perf_counter() - started
@@ -28,18 +29,18 @@ def run(program, prefix, **variables):
     return {"output": process.stdout, "whole": whole, "after imports": float(seconds), "memory": int(memory)}
 
 
-def measure(program, repeats):
-    runs = defaultdict(list)
+def measure(python, program, repeats):
+    runs, once = defaultdict(list), functools.partial(run, python, program)
     with tempfile.TemporaryDirectory() as root:
         theirs = {"JAX_COMPILATION_CACHE_DIR": f"{root}/theirs", **AT_ZERO}
-        run(program, [], **theirs)
+        once([], **theirs)
         for repeat in range(repeats):
             ours = {"COMPILEFARM_CACHE": f"{root}/{repeat}"}
-            runs["plain"].append(run(program, []))
-            runs["first"].append(run(program, OURS, **ours))
-            runs["theirs"].append(run(program, [], **theirs))
-            runs["auto"].append(run(program, OURS, **ours))
-            runs["default"].append(run(program, OURS[:3], **ours))
+            runs["plain"].append(once([]))
+            runs["first"].append(once(OURS, **ours))
+            runs["theirs"].append(once([], **theirs))
+            runs["auto"].append(once(OURS, **ours))
+            runs["default"].append(once(OURS[:3], **ours))
     if len({result["output"] for results in runs.values() for result in results}) > 1:
         sys.exit(f"{program}: the outputs differ")
 
@@ -52,12 +53,20 @@ def measure(program, repeats):
     return times, [*ratios, figure("auto", "memory") / figure("theirs", "memory")]
 
 
-def main(options):
+def table(folder, python, options):
     headings = ["JAX's cache", "`always`", "`auto`", "speed of `always`", "of `auto`"]
     row(["program", *headings, "whole process", "first run's time over plain", "peak memory"], heading=True)
     columns = []
-    for program in options.workloads or sorted(path.stem for path in (SCRIPTS / "programs").glob("*.py")):
-        times, ratios = measure(program, options.repeats)
+    for program in options.workloads or sorted(path.stem for path in (SCRIPTS / folder).glob("*.py")):
+        times, ratios = measure(python, SCRIPTS / folder / f"{program}.py", options.repeats)
         row([program, *(f"{seconds:.2f} s" for seconds in times), *(f"{ratio:.2f}" for ratio in ratios)])
         columns.append(ratios)
     row(["geometric mean", "", "", "", *(f"{geometric_mean(column):.2f}" for column in zip(*columns, strict=True))])
+
+
+def main(options):
+    table("programs", sys.executable, options)
+
+
+def stacks(options):
+    table("stacks", options.python, options)
