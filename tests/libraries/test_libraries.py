@@ -193,6 +193,19 @@ def test_numpyros_validation_switch_travels_and_counts(farm):
         assert (function(x)[0], routes(function)) == (-np.inf if enabled else 1, ["worker"])
 
 
+def test_equinoxs_error_shows_the_callers_stack_on_a_hit(box):
+    box.script("""
+        import equinox as eqx
+        checked = eqx.filter_jit(lambda a: eqx.error_if(a, a[0] > 0, "positive"))
+        def the_caller(): checked(-x), checked(x)
+        with raises(eqx.EquinoxRuntimeError, match="in the_caller") as caught:
+            the_caller()
+        assert "multiprocess" not in str(caught.value)
+    """)
+    runs = [box.run(python=("-m", "compilefarm", "run", "--retrace", "auto", "main.py")) for _ in range(2)]
+    assert "skipped" in runs[1].stderr
+
+
 def test_equinoxs_error_mode_is_the_one_that_the_parent_imported(box):
     box.script("""
         import equinox as eqx

@@ -169,6 +169,7 @@ def whole_recipe(value: Any) -> Recipe:
     if (
         libraries.is_core(package)
         or package in sys.stdlib_module_names
+        or libraries.is_a_stack(value)
         or isinstance(value, enum.Enum | logging.Logger)
     ):
         return found
