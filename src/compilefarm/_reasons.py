@@ -28,7 +28,7 @@ class Code(enum.Enum):
     HANDLER = "{subject} is active"
     COSTLY_KEY = "its key takes longer than its trace"
     LOWERED_BY_HAND = "`.lower()` traces in every run. Call the function itself, or use compile_all"
-    WAS_INTERPRETED = "it needed no executable in the last run"
+    WAS_INTERPRETED = "it was expected to be interpreted, and so had no key"
 
     # Why no worker got it.
     RESTING = "no key of its last runs was used again, so no worker was started. Run it twice with no change"

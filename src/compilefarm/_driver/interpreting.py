@@ -120,6 +120,7 @@ class Interpreter:
                 return None
             while not call.is_ready():  # XLA would not have the caller wait at all, so this must not wait for ever.
                 if time.perf_counter() - started > cost.to_compile:
+                    _note_that_it_could_be_interpreted()
                     return None
                 time.sleep(_POLL)
             started = time.perf_counter()
@@ -149,13 +150,18 @@ class Interpreter:
                 if self._last_run:
                     self._last_run.note(_as_hot(call))
                 if self._is_exact:
-                    if watcher := jits.watcher():
-                        watcher.could_be_interpreted = context.is_outermost()
+                    _note_that_it_could_be_interpreted()
                     return True
                 from .switching import Switch  # A program with nothing hot never pays for importing this.
 
                 program.switch = Switch(call, cost, self._store, self._owner)
             return program.switch.has_arrived() or (program.switch.has_failed and seconds > cost.to_compile)
+
+
+def _note_that_it_could_be_interpreted() -> None:
+    """Such an eager operation is quick to trace, so no worker is started to certify a key for it."""
+    if watcher := jits.watcher():
+        watcher.could_be_interpreted = context.is_outermost()
 
 
 def _as_hot(call: Call) -> str:

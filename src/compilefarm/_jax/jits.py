@@ -19,7 +19,7 @@ __tracebackhide__ = True  # For pytest.
 class Watcher(contextlib.AbstractContextManager[None]):
     """Is entered around a call that JAX serves."""
 
-    could_be_interpreted = False  # It gets an executable only because it is hot.
+    could_be_interpreted = False  # It gets an executable only because it is hot, or its arguments are late.
 
     def wants_an_executable(self) -> bool:
         """Whether the call, which has just been traced, is better compiled than interpreted."""
