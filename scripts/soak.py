@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -60,7 +61,14 @@ def client():
             print(*words, *disturbed_call(rng, x), flush=True)
 
 
-def ring(*_):
+excused = []  # Python drops what is raised in a finalizer, and JAX has some broad catches of its own.
+
+
+def ring(_, frame):
+    packages = (each.f_globals.get("__package__") or "" for each, _ in traceback.walk_stack(frame))
+    innermost = next((name for name in packages if name.startswith(("jax", "compilefarm"))), "")
+    if innermost.startswith("jax") and signal.getsignal(signal.SIGALRM) is ring:  # Our code wraps the handler.
+        excused.append(frame)
     raise TimeoutError
 
 
@@ -73,11 +81,11 @@ def disturbed_call(rng, x):
     if rng.randrange(2):
         with mock.patch("builtins.open") as fake:
             return ["mocks"] + ["wrong_answers"] * (float(function(x)[0]) != 1 - k) + ["moved_mocks"] * fake.called
-    dropped = []
-    with mock.patch("sys.unraisablehook", dropped.append), contextlib.suppress(TimeoutError):
+    excused.clear()
+    with mock.patch("sys.unraisablehook", excused.append), contextlib.suppress(TimeoutError):
         signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 0.01))
         function(x), time.sleep(0.5)
-        return [] if dropped else ["lost_signals"]  # Python itself drops what is raised in a finalizer.
+        return [] if excused else ["lost_signals"]
     return ["signals"]
 
 
