@@ -75,6 +75,7 @@ class StateGraph(Graph):
         self._registrations = abc.get_cache_token()  # It counts those of virtual subclasses.
         self._namespaces: set[int] = set()
         self._hidden: dict[int, Any] = {}  # Objects that have to be described again to see whether they have changed.
+        self._hidden_were = 0, ""  # How many, and their reading as they were first described.
         self._entries: dict[int, Table] = {}  # By the id of a table's node.
         self._secrets = {ATOMS[str](value) for value in _long_variables()}
         self._with_a_secret: set[int] = set()  # By the ids of nodes.
@@ -110,7 +111,9 @@ class StateGraph(Graph):
         if not self._hidden:
             return True
         hidden, fresh = list(self._hidden.values()), StateGraph(self.package, self._outliner)
-        return str(self.read(hidden)) == str(fresh.read(hidden))
+        if self._hidden_were[0] != len(hidden):
+            self._hidden_were = len(hidden), str(self.read(hidden))
+        return self._hidden_were[1] == str(fresh.read(hidden))
 
     def member(self, name: Any, value: Any, is_memo: bool = False) -> Any:
         """What stands for a variable or an attribute."""
@@ -283,6 +286,7 @@ class StateGraph(Graph):
 # A recipe for one of these holds no more than the garbage collector sees.
 _IMMUTABLE = (np.dtype, np.generic, enum.Enum, re.Pattern, range, slice, types.MethodType, types.BuiltinMethodType)
 _IMMUTABLE += (staticmethod, classmethod, types.GenericAlias, types.UnionType)  # type: ignore[assignment]
+_IMMUTABLE += (types.MemberDescriptorType, types.GetSetDescriptorType)  # type: ignore[assignment]
 
 
 def _is_empty(value: Any) -> bool:
