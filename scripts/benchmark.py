@@ -1,4 +1,4 @@
-"""Times compilefarm against its peers, and prints the tables of docs/performance.md."""
+"""Times compilefarm against its peers, and prints the tables behind docs/performance.md."""
 
 import argparse
 import sys

@@ -8,7 +8,7 @@ from sandbox import ROOT
 
 from compilefarm import _cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("internals/*.md"))]
 EXAMPLES = {
     f"{page.name}-{number}": code
     for page in PAGES

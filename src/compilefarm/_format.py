@@ -1,4 +1,4 @@
-"""Every name and number that is stored. What a release has stored must open in all later ones. See docs/formats.md."""
+"""Every name and number that is stored. All later releases must still read them. See internals/formats.md."""
 
 ENTRY_VERSION = 1
 BUNDLE_VERSION = 2

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import re
 import typing
 
 import jax
@@ -14,21 +13,15 @@ from sandbox import ROOT
 
 import compilefarm as cf
 
-TABLE = re.findall(r"typical/(\w+)\.py\) \| `(\w+)` \| `(\w+)` \|", (ROOT / "docs" / "libraries.md").read_text())
+TYPICAL = ROOT / "tests" / "libraries" / "typical"
 
 
-def test_the_table_lists_every_typical_program():
-    assert sorted(name for name, _, _ in TABLE) == sorted(
-        path.stem for path in (ROOT / "tests" / "libraries" / "typical").glob("*.py")
-    )
-
-
-@pytest.mark.parametrize(("name", "cold", "warm"), TABLE)
-def test_the_table_of_routes_is_true(box, name, cold, warm):
+@pytest.mark.parametrize("name", sorted(path.stem for path in TYPICAL.glob("*.py")))
+def test_a_typical_program_is_built_by_a_worker_and_then_cached(box, name):
     if "nnx" in name:
         need_nnx()
     box.script(
-        (ROOT / "tests" / "libraries" / "typical" / f"{name}.py").read_text(),
+        (TYPICAL / f"{name}.py").read_text(),
         """
         function = cf.compile_all(step, (state,))
         went(function, sys.argv[1])
@@ -42,8 +35,8 @@ def test_the_table_of_routes_is_true(box, name, cold, warm):
             identical(second, step(step(state)))
     """,
     )
-    box.run(cold, "cold", PYTHONHASHSEED="1")
-    box.run(warm, "warm", PYTHONHASHSEED="2")
+    box.run("worker", "cold", PYTHONHASHSEED="1")
+    box.run("cached", "warm", PYTHONHASHSEED="2")
 
 
 class Mode(enum.Enum):

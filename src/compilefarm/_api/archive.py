@@ -1,4 +1,4 @@
-"""A bundle's file: a zip with a JSON manifest that lists a checksum for every other member. See docs/formats.md."""
+"""A bundle's file: a zip whose JSON manifest has a checksum for every other member. See internals/formats.md."""
 
 import hashlib
 import io

@@ -1,6 +1,6 @@
 """A `Function` as a pickle: its source by value, and its executables for a process with the same target.
 
-Stored pickles name `restore`, and hold the dictionary that `reduce` makes. See docs/formats.md.
+Stored pickles name `restore`, and hold the dictionary that `reduce` makes. See internals/formats.md.
 """
 
 import pickle

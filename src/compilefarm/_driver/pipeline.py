@@ -1,4 +1,4 @@
-"""A job's course through the steps. Its route is read off from where they ran. See docs/architecture.md."""
+"""A job's course through the steps. Its route is read off from where they ran. See internals/architecture.md."""
 
 import contextlib
 import dataclasses

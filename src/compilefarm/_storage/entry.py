@@ -1,4 +1,4 @@
-"""One file of the cache: a version, a checksum, a JSON header and a compressed body. See docs/formats.md."""
+"""One file of the cache: a version, a checksum, a JSON header and a compressed body. See internals/formats.md."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Signed objects, and the Ed25519 keys that sign them. See docs/formats.md."""
+"""Signed objects, and the Ed25519 keys that sign them. See internals/formats.md."""
 
 import base64
 import re
