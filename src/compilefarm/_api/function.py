@@ -105,9 +105,7 @@ class Function(Generic[_P, _R]):
         self._on_one_device: dict[_Index, Job] = {}
         self._twins: set[Job] = set()  # Each has the function key of another, and no report of its own.
         self._batches: dict[Job, Batch] = {}
-        self._interpreted: dict[
-            _Index, Context
-        ] = {}  # The signatures that are left to JAX's own trace, and have no job.
+        self._interpreted: dict[_Index, Context] = {}  # These are left to JAX's own trace, and have no job.
         self._turns: dict[_Index | None, threading.RLock] = {}
         self._dispatch = calling.dispatcher(self._jitted, self._choose)
         object.__setattr__(self, "__call__", wrappers.around(self._original, self._dispatch))

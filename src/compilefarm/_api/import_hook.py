@@ -71,9 +71,8 @@ class KeepOurModules:
         parent, _, leaf = name.rpartition(".")
         if getattr(kept := vars(sys.modules[parent]).get(leaf), "__name__", "") == name:
             return ModuleSpec(name, cast(Any, self), loader_state=kept)
-        return PathFinder.find_spec(
-            name, path
-        )  # Pytest's own finder would rewrite it, through a test's mock of `open`.
+        # Pytest's own finder would rewrite it, through a test's mock of `open`.
+        return PathFinder.find_spec(name, path)
 
     def create_module(self, spec: ModuleSpec) -> Any:
         return spec.loader_state

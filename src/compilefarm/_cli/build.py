@@ -36,12 +36,7 @@ def run(options: argparse.Namespace) -> int:
         jobs, seconds, problems = _build(options, functions)
         if functions is not None and not any(job.error for job in jobs):
             problems += _save(functions, options.output)
-    if options.report:
-        try:
-            with open(options.report, "w", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(page.render(jobs, _headline(jobs, seconds)))
-        except OSError as error:
-            problems.append(f"--report: {options.report} cannot be written ({error.strerror}).")
+    is_written = not options.report or targets.write_report(options.report, page.render(jobs, _headline(jobs, seconds)))
     print(
         json.dumps({"jobs": list(map(_as_json, jobs))})
         if options.json
@@ -49,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
     )
     for problem in problems:
         print(f"compilefarm: {printable(problem)}", file=sys.stderr)
-    return 1 if problems or any(job.error for job in jobs) else 0
+    return 1 if problems or not is_written or any(job.error for job in jobs) else 0
 
 
 def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Result], float, list[str]]:

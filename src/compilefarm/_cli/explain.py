@@ -40,14 +40,7 @@ def _show(sections: "Sequence[tuple[str, Survey | None]]", stream: TextIO, repor
 
     text = "\n\n".join("\n".join(map(printable, advice.on_job(*section))) for section in sections)
     print(text, file=stream, flush=True)
-    try:
-        if report:
-            with open(report, "w", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(flames.render(sections))
-    except OSError as error:
-        print(f"compilefarm: --report: {printable(str(report))} cannot be written ({error.strerror}).", file=sys.stderr)
-        return False
-    return True
+    return not report or targets.write_report(report, flames.render(sections))
 
 
 def attach() -> None:

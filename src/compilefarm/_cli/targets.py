@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .._api import spec
 from .._api.import_hook import after_import
 from .._api.spec import Wanted
-from .._errors import UsageError
+from .._errors import UsageError, printable
 from .._executors import resources
 from .._executors.pool import WorkerPool
 from .._files import working_folder
@@ -45,6 +45,17 @@ def stdout_to_stderr() -> Iterator[None]:
 def require_writable(flag: str, path: str | None) -> None:
     if path is not None and (os.path.isdir(path) or not os.access(os.path.dirname(os.path.abspath(path)), os.W_OK)):
         raise UsageError(f"{flag}: {path} cannot be written. Give a file in a folder that exists.")
+
+
+def write_report(path: str, page: str) -> bool:
+    """Whether it was written. A failure is told on stderr."""
+    try:
+        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(page)
+    except OSError as error:
+        print(f"compilefarm: --report: {printable(path)} cannot be written ({error.strerror}).", file=sys.stderr)
+        return False
+    return True
 
 
 def pool(options: argparse.Namespace) -> "contextlib.closing[WorkerPool]":

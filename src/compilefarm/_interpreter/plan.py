@@ -189,9 +189,8 @@ class Planner:
             dtype_of(each.aval) in HALVES for each in (*equation.invars, *equation.outvars)
         ):
             function = functools.partial(_in_float32, function, outs, equation.primitive.multiple_results)
-        return exactness.guarded(function, equation) if self._is_exact else function, allowance.of_equation(
-            equation, inner
-        )
+        cost = allowance.of_equation(equation, inner)
+        return exactness.guarded(function, equation) if self._is_exact else function, cost
 
     def _branch(self, jaxpr: Any) -> Callable[..., Any]:
         """One that has no plan matters only if it is taken. Checks for errors keep their callbacks in such branches."""

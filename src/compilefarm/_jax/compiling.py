@@ -173,6 +173,25 @@ def providing(provider: Provider) -> Iterator[None]:
         _thread.provider = outer
 
 
+class _Stopped(BaseException):
+    """Carries a program out of a compile that was only started to see it."""
+
+
+def program_of(compile: Callable[[Provider], object]) -> Program:
+    """What this would hand to XLA. It is stopped there, by the provider that it is given."""
+
+    def stop(program: Program) -> None:
+        raise _Stopped(program)
+
+    try:
+        with providing(stop):
+            compile(stop)
+    except _Stopped as stopped:
+        program: Program = stopped.args[0]
+        return program
+    raise LookupError("JAX already has its executable")
+
+
 def provide_by_default(provider: Provider) -> None:
     """For every other compile in this process."""
     global _default

@@ -22,10 +22,6 @@ _HOST_VALUES = (np.ndarray, np.generic, bool, int, float, complex)
 _ASK_AGAIN = types.SimpleNamespace(is_enabled=lambda: True, is_fdo_consumed=lambda: False)
 
 
-class _Lowered(BaseException):
-    """Carries a program out of a call that was only started to see it."""
-
-
 class Call:
     """A jit's call, once it has been traced."""
 
@@ -103,20 +99,10 @@ class Call:
 
     def program(self) -> compiling.Program:
         """Lower it, and neither compile nor run it."""
-
-        def stop(program: compiling.Program) -> None:
-            raise _Lowered(program)
-
         metadata = list(map(private.describe_argument, self.arguments))
         more = {"lowering_platforms": None, "lowering_parameters": private.LoweringParameters(), "pgle_profiler": None}
         computation = private.resolve_and_lower(metadata, **self._parameters, **more)
-        try:
-            with compiling.providing(stop):
-                computation.compile()
-        except _Lowered as lowered:
-            program: compiling.Program = lowered.args[0]
-            return program
-        raise LookupError("JAX already has its executable")
+        return compiling.program_of(lambda _: computation.compile())
 
 
 def is_watched() -> bool:

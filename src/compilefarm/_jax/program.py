@@ -7,13 +7,9 @@ import numpy as np
 
 from .._reasons import Code, Fallback
 from . import private
-from .compiling import Program, Provider, digest_module, providing
+from .compiling import Program, Provider, digest_module, program_of, providing
 from .executable import FROM_THE_TRACE, CallingConvention
 from .signature import Signature
-
-
-class _Seen(Exception):
-    """Carries a program out of a compile that was only started to see it."""
 
 
 def trace(jitted: Any, signature: Signature) -> Any:
@@ -63,12 +59,4 @@ class Lowering:
 
     def program(self) -> Program:
         """The program, without compiling it."""
-
-        def stop(program: Program) -> None:
-            raise _Seen(program)
-
-        try:
-            self.compile(stop)
-        except _Seen as seen:
-            program: Program = seen.args[0]
-        return program
+        return program_of(self.compile)

@@ -1,1 +1,1 @@
-"""The six steps: key, look up, trace, compile, publish and load. None knows in which thread or process it runs."""
+"""The six steps: key, look up, trace, compile, accept and load. None knows in which thread or process it runs."""

@@ -74,9 +74,8 @@ def new_object_in(tree: Any, known: Sequence[Any]) -> Reason | None:
         for each in foreign
         if not libraries.is_core(type(each).__module__) and not recipes.overrides(type(each), "__eq__")
     ]
-    if not suspects and any(
-        map(objects.is_traceback, copied or ())
-    ):  # checkify's errors. No two of those match anyway.
+    # Tracebacks are in checkify's errors, and no two of those match anyway.
+    if not suspects and any(map(objects.is_traceback, copied or ())):
         return None
     culprit = suspects[0] if suspects else tree
     return Reason(Code.NEW_OBJECT, getattr(culprit, "__qualname__", None) or f"a {type(culprit).__qualname__}")
