@@ -178,9 +178,10 @@ class Recorder:
             if is_read and not isinstance(args[0], int):
                 self._read_path("file", args[0])
         elif callers.reader_of(sys._getframe(2)):
-            self._untracked(_UNSEEN[event], sys._getframe(2)) if event in _UNSEEN else self._write_file(
-                sys._getframe(2)
-            )
+            if event in _UNSEEN:
+                self._untracked(_UNSEEN[event], sys._getframe(2))
+            else:
+                self._write_file(sys._getframe(2))
 
     def _speak(self) -> None:
         if not self._thread.is_busy and not self._thread.pauses:
