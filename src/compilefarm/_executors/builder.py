@@ -11,7 +11,7 @@ import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -45,7 +45,8 @@ from .._steps.values import Certificate, Stopwatch, seconds_by_phase
 from .._storage.entry import Entry
 from .._storage.store import Store
 from . import gpus
-from .messages import WAITS, Built, CallerState, Counted, Lowered, Outdated, Parcel, Raised, Refused, Startup, Task
+from .messages import Built, CallerState, Counted, Lowered, Outdated, Parcel, Raised, Refused, Startup, Task
+from .stores import CallersStore, WorkersStore
 
 
 def set_environment(wanted: dict[str, str]) -> None:
@@ -83,44 +84,6 @@ def _ambient_state() -> dict[Reason, Any]:
     process |= {"sys.path": list(sys.path), "the list of warning filters": list(warnings.filters)}
     states = {Reason(Code.RANDOM_STATE, name): state for name, state in outside.random_states().items()}
     return states | {Reason(Code.SIDE_EFFECTS, f"{name} changed"): state for name, state in process.items()}
-
-
-class _WorkersStore(Store):
-    """The cache's folder. Only the caller talks to the remote."""
-
-    def __init__(
-        self, folder: str | None, ask: Callable[[list[str]], Entry | None] | None, announce: Callable[[str], None]
-    ) -> None:
-        super().__init__(folder)
-        self._ask, self._announce = ask, announce
-
-    @contextlib.contextmanager
-    def lock(self, key: str, wait: bool) -> Iterator[bool]:
-        with super().lock(key, wait=False) as is_ours:
-            if is_ours:
-                yield True
-                return
-        self._announce(WAITS)
-        with super().lock(key, wait) as is_ours:
-            yield is_ours
-
-    def fetch_programs(self, keys: list[str]) -> bool:
-        return bool(self._ask and self._ask(keys))
-
-
-class _CallersStore(Store):
-    """For one job on another machine. The caller looks its program up, holds the lock, and stores the result."""
-
-    def __init__(self, ask: Callable[[list[str]], Entry | None]) -> None:
-        super().__init__(None)
-        self._ask, self._offered = ask, dict[str, Entry | None]()
-
-    def fetch_programs(self, keys: list[str]) -> bool:
-        self._offered[keys[0]] = self._ask(keys)
-        return True
-
-    def read(self, kind: str, key: str) -> Entry | None:
-        return self._offered.get(key)
 
 
 class Builder:
@@ -186,7 +149,7 @@ class Builder:
             raise Fallback(Code.TARGET_CHANGED, difference)
         self._context: Context = pickler.loads(caller.context)
         self._context.install()
-        self._store = functools.cache(_WorkersStore)
+        self._store = functools.cache(WorkersStore)
         self._caller, self._parcel = caller, None
 
     def _drop_users_modules(self) -> None:
@@ -311,7 +274,7 @@ class Builder:
         self, task: Task, lowering: Lowering, evidence: Evidence, writes: list[Write], watch: Stopwatch
     ) -> Built | Refused:
         store: Store = self._store(task.cache, self._ask if task.asks_for_programs else None, self._announce)
-        store = _CallersStore(self._ask) if task.caller.is_remote else store
+        store = CallersStore(self._ask) if task.caller.is_remote else store
         with watch.phase("compile+write" if writes else "compile"), contextlib.ExitStack() as claims:
             claim = functools.partial(gpus.claim, task.startup, claims, self._announce)
             _, convention, artifact, was_cached = compile(lowering, store, task.name, claim)
