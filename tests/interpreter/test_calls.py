@@ -21,6 +21,7 @@ COUNTING = """
         for _ in range(60): a = jnp.sin(a) + 0.5
         return a
 """
+NO_RACE = {"COMPILEFARM_WORKERS": "1"}  # On a busy machine, a second worker might win with XLA's fast preset.
 
 
 def under(box, mode, *options, **variables):
@@ -162,18 +163,27 @@ def test_calls_go_on_while_a_worker_compiles_for_every_mode(box, jit):
         print(compiles(), np.asarray(last).tobytes().hex())
         print(cf.summary(), file=sys.stderr)
     """)  # fmt: skip
-    run = box.run(*["all"] * (jit == "jax.jit"))
+    run = box.run(*["all"] * (jit == "jax.jit"), **NO_RACE)
     assert re.match(r"compilefarm: 0 hits, 1 compile .* 1 interpreted", run.stderr)
     assert run.stdout.startswith("0 ") and run.stdout == box.run("never").stdout
 
 
 def test_what_is_hot_under_all_comes_to_skip_its_trace(box):
     box.script(COUNTING, "step = jax.jit(long)\nuntil_fast(lambda: step(x))")
-    assert ["1 trace skipped" in under(box, "all", "--retrace", "auto").stderr for _ in range(3)] == [
-        False,
-        False,
-        True,
-    ]
+    summaries = [under(box, "all", "--retrace", "auto", **NO_RACE).stderr for _ in range(3)]
+    assert ["1 trace skipped" in summary for summary in summaries] == [False, False, True], summaries
+
+
+def test_a_worker_that_is_slow_to_start_is_not_raced(box):
+    box.script(COUNTING, """
+        from compilefarm._executors.host import HostSlot
+        tasks = []
+        HostSlot.run = lambda slot, task, on_stage: tasks.append(task) or time.sleep(3.5)  # It then gives up.
+        step = jax.jit(long)
+        until_fast(lambda: step(x))
+        assert len(tasks) == 1
+    """)  # fmt: skip
+    assert "unfinished" not in under(box, "all", COMPILEFARM_WORKERS="2").stderr
 
 
 BLOWS_UP = """

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 # A compile on a thread cannot be killed, and exit has to wait for it. So only the smallest programs get one.
 _MOST_EQUATIONS_FOR_A_THREAD = 100
-# A compile has far overrun after this many times its estimate, and this many seconds for its worker to start.
-_OVERRUN, _TO_START = 4, 2
+# A compile has far overrun after this many times its estimate, and this many seconds more.
+_OVERRUN, _GRACE = 4, 2
 
 
 class _WorkerLost(Exception):
@@ -55,8 +55,7 @@ class _Attempt:
                 return Next.LATER
             if entry := programs.find(self._store, self._key):
                 return entry
-            self.started = time.monotonic()
-            outcome: Any = slot.run(self._task, lambda stage: None)
+            outcome: Any = slot.run(self._task, self._note_stage)
             if isinstance(outcome, Died) or (isinstance(outcome, Raised) and outcome.would_harm_the_caller):
                 raise _WorkerLost(outcome.how if isinstance(outcome, Died) else "ran out of memory")
             if entry := outcome.program if isinstance(outcome, Offer) else None:
@@ -64,6 +63,11 @@ class _Attempt:
                 self._store.share(programs.KIND, self._key)
                 self._store.trim()
             return entry
+
+    def _note_stage(self, stage: str) -> None:
+        """A worker that is slow to start says nothing about the program, so the clock starts with the compile."""
+        if stage == "compile" and not self.started:
+            self.started = time.monotonic()
 
 
 class Switch:
@@ -75,10 +79,11 @@ class Switch:
         self._program, self._loaded, self.has_failed = call.program(), None, False
         self._compiles: list[Future[Any]] = []
         self._watched: _Attempt | None = None  # The compile that is to be raced if it overruns.
-        self._is_counted = False
+        self._is_unfinished = False
         is_small = cost.equations <= _MOST_EQUATIONS_FOR_A_THREAD
         if self._program.needs_jax() or self._is_cached(self._program):
             return
+        self._is_unfinished = True
         self._rival = None if is_small else self._program.with_fast_preset()
         if self._rival and self._is_cached(self._rival):
             self._compiles.append(compilers.submit(self._compile_here, self._rival))
@@ -109,16 +114,20 @@ class Switch:
         return loaded
 
     def _count(self, entry: Entry | None) -> None:
-        if entry and not self._is_counted:
-            self._is_counted = True
-            self._owner.tally.count(Count(compiles=1, compiling=entry.header["seconds"], unfinished=-1))
+        if entry:
+            self._finish(Count(compiles=1, compiling=entry.header["seconds"]))
+
+    def _finish(self, count: Count) -> None:
+        if self._is_unfinished:
+            self._is_unfinished = False
+            self._owner.tally.count(count + Count(unfinished=-1))
 
     def has_arrived(self) -> bool:
         for future in [future for future in self._compiles if future.done()]:
             self._compiles.remove(future)
             self._take(future)
         started = self._watched and self._watched.started
-        if started and self._rival and time.monotonic() - started > _TO_START + _OVERRUN * self._cost.to_compile:
+        if started and self._rival and time.monotonic() - started > _GRACE + _OVERRUN * self._cost.to_compile:
             self._watched, _ = None, self._send(self._rival)
         return not self._compiles and not self.has_failed
 
@@ -142,6 +151,8 @@ class Switch:
         """Waits for the executable. None if it is to be got in the usual way."""
         while not self.has_arrived() and self._compiles:
             futures.wait(self._compiles, 0.1, futures.FIRST_COMPLETED)
+        if not self._loaded:
+            self._finish(Count())
         return functools.partial(_if_same, self._program, self._loaded) if self._loaded else None
 
 
