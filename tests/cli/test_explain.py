@@ -188,3 +188,16 @@ def test_a_compile_that_is_cut_short_says_so(box):
         _cli.main(["explain", "script.py"])
     """)
     assert re.search(r"(?s)XLA over 0.00 s.*usually fusion", box.run().stdout)
+
+
+def test_a_compile_that_ends_at_once_is_timed_too(box):
+    box.write("quick.py", """
+        import numpy as np
+        def reshapes(gain):
+            def function(a):
+                for step in range(120): a = a.reshape(*[1] * (step % 2 + 1), -1)
+                return a * gain
+            return function
+        jobs = {f"f{gain}": (reshapes(gain), (np.ones(4, "f"),)) for gain in range(4)}
+    """)  # fmt: skip
+    assert len(re.findall(r", XLA \S+ s", box.run("explain", "-j1", "quick.py", python=MODULE).stdout)) == 4

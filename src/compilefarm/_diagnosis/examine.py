@@ -23,7 +23,6 @@ from .._steps import survey
 from .._steps.survey import Survey
 from .._steps.trace import trace_request
 from .._steps.values import Request, Result
-from .._unmocked import time
 from . import causes
 
 _LONGEST_COMPILE = 30  # Seconds.
@@ -95,10 +94,9 @@ class _Compile:
         self.needs = Needs(self._limit, resources.WORKER_MEMORY)
 
     def attempt(self, slot: WorkerSlot) -> Survey:
-        notices: list[float] = []
-        outcome = slot.run(self._task, lambda stage: notices.append(time.perf_counter()))
+        outcome = slot.run(self._task, lambda stage: None)
         if isinstance(outcome, TimedOut):
             return self._found._replace(seconds=self._found.seconds | {"compile": self._limit}, is_cut_short=True)
-        if isinstance(outcome, Offer):
-            return self._found._replace(seconds=self._found.seconds | {"compile": time.perf_counter() - notices[0]})
+        if isinstance(outcome, Offer) and outcome.program:
+            return self._found._replace(seconds=self._found.seconds | {"compile": outcome.program.header["seconds"]})
         return self._found
