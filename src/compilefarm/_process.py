@@ -44,7 +44,12 @@ def raw_environment() -> dict[Any, Any]:
     return variables
 
 
-def when_forked(listener: Callable[[], None]) -> None:
+def in_each_fork(call: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):  # Windows has no fork.
+        os.register_at_fork(after_in_child=call)
+
+
+def in_an_unsafe_fork(listener: Callable[[], None]) -> None:
     _listeners.append(listener)
 
 
@@ -59,5 +64,4 @@ def _forked() -> None:
                 listener()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forked)
+in_each_fork(_forked)

@@ -13,7 +13,6 @@ from typing import Any
 
 from . import _process
 from ._errors import summary
-from ._unmocked import os
 
 _STACK = 64 << 20  # XLA recurses over long programs. Untouched pages cost nothing.
 _LINGER = 0.2
@@ -27,8 +26,7 @@ class Threads:
         self._reset()
         if not is_abandoned:
             atexit.register(self._finish_running_calls)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        _process.in_each_fork(self._reset)
 
     def _reset(self) -> None:
         self._changed = threading.Condition()

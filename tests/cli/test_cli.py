@@ -300,4 +300,4 @@ def test_a_manifest_sweeps_functions_and_transformations_under_its_config(box):
         box.write("other.toml", DERIVATIVES.replace(old, new))
         assert words in cli(box, "build", "other.toml", "-k", "cubic, derivative=[]", "-j0", status=status).stderr
     assert "differ in [config]" in cli(box, "build", "farm.toml", "model.py", status=2).stderr
-    assert "compilefarm run --retrace auto model.py" in cli(box, "explain", "model.py", status=2).stderr
+    assert "compilefarm explain --run model.py" in cli(box, "explain", "model.py", status=2).stderr

@@ -387,5 +387,5 @@ class _ClearedWithJax:
                 function._reset()
 
 
-_process.when_forked(_disarm)
+_process.in_an_unsafe_fork(_disarm)
 calling.clear_with_jax(_cleared_with_jax := _ClearedWithJax())

@@ -63,9 +63,7 @@ def compile_all(
     shown = progress if progress is not None else wait and progress_bar.is_watched()
     bar = None
     if shown and jobs:
-        bar = progress_bar.Progress(
-            lambda: [(j.stage, j.result) for j in jobs], len(jobs), at_once=progress is not None
-        )
+        bar = progress_bar.Bar(lambda: [(j.stage, j.result) for j in jobs], len(jobs), at_once=progress is not None)
     try:
         batch.start()
         if not wait:

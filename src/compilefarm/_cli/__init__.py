@@ -12,7 +12,7 @@ from typing import Any
 
 from .._errors import UsageError, printable
 from .._files import reopen_standard_streams
-from .._settings import INTERPRET_MODES, settings
+from .._settings import INTERPRET_MODES, RETRACE_MODES, settings
 
 _TARGETS = (
     "file.py[:name], package.module[:name] or a TOML manifest. The name (default: jobs) is a mapping of names to "
@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument(
         "--retrace",
-        choices=["always", "auto", "verify"],
+        choices=RETRACE_MODES,
         default="always",
         metavar="MODE",
         help="auto skips tracing on later runs, and verify checks that it could (default: always)",

@@ -66,7 +66,7 @@ def _build(options: argparse.Namespace, functions: Any) -> tuple[list[Result], f
         started = time.perf_counter()
         if progress.is_watched():
             total = sum(len(one.specs) for one in wanted)
-            stack.enter_context(contextlib.closing(progress.Progress(states, total, at_once=False)))
+            stack.enter_context(contextlib.closing(progress.Bar(states, total, at_once=False)))
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         purpose = Purpose(loads=functions is not None, forbid=NotCached if options.check else None)
         for group in targets.groups(wanted, options, functions):

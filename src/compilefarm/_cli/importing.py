@@ -44,8 +44,8 @@ def find(address: str, folder: str, default: str = "") -> Any:
                 remedy = shapes.suggestion(attribute, dir(found), f"Define it, or name another as {where}:name.")
                 if name == default:
                     remedy = (
-                        f"For a program, use `compilefarm run --retrace auto {where}`, whose summary names what is "
-                        f"slow. Or define {default} = {{name: (function, spec)}}, or name another as {where}:name."
+                        f"For a program, use `compilefarm run {where}` or `compilefarm explain --run {where}`. "
+                        f"Or define {default} = {{name: (function, spec)}}, or name another as {where}:name."
                     )
                 raise UsageError(f"{where} has no {attribute[:60]!r}. {remedy}")
             found = getattr(found, attribute)

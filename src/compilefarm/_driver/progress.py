@@ -29,7 +29,7 @@ def status(states: Sequence[tuple[str, Result]]) -> tuple[int, str]:
     return done.total(), counts + (f", compiling {names}" if busy else "")
 
 
-class Progress:
+class Bar:
     """Draws from its own thread, as the caller's may be tracing. Unless `at_once`, quick work shows nothing."""
 
     def __init__(self, states: Callable[[], Sequence[tuple[str, Result]]], total: int, at_once: bool) -> None:

@@ -14,10 +14,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .. import _process
 from .._files import reopen_standard_streams
 from .._reasons import Code, Reason
 from .._storage import locks
-from .._unmocked import os, time
+from .._unmocked import time
 from . import launch, processes, resources, spare, spawned
 from .channel import receive, send
 from .messages import WAITS, Died, Offer, Outcome, Outdated, Refused, Startup, Task, TimedOut, Wants
@@ -36,8 +37,7 @@ def _close_in_a_fork() -> None:
         end.close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_a_fork)
+_process.in_each_fork(_close_in_a_fork)
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:

@@ -29,7 +29,7 @@ MODULES, FILES, LINES = "the name of a module", "the path of a source file", "a 
 # A class can be registered with these, and `isinstance` then says so.
 _ABSTRACT = (numbers.Integral, numbers.Real, numbers.Number, collections.abc.Mapping, collections.abc.Sequence)
 _USUAL_DTYPES = frozenset(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")
-_SETS: dict[type, str] = {
+SETS: dict[type, str] = {
     set: "set",
     frozenset: "frozenset",
     makers.OrderedSet: "set",
@@ -58,7 +58,7 @@ def _rough_order(item: Any) -> bytes:
 
 
 def _unordered(value: Any) -> Any:
-    return Unordered(value) if type(value) in _SETS else value
+    return Unordered(value) if type(value) in SETS else value
 
 
 def _spell_leaf(leaf: Leaf) -> Any:
@@ -125,9 +125,9 @@ class Graph:
         elif kind is Leaf and value.sharding is value.aval is None and isinstance(value.dtype, np.dtype):
             node.tracked = False
             node.add("leaf", value.dtype, value.weak_type, *value.shape)
-        elif kind in _SETS or kind is Unordered:
-            node.tracked = _SETS.get(kind) == "set"
-            node.add(_SETS.get(kind, "unordered"), *(value.items if kind is Unordered else value))
+        elif kind in SETS or kind is Unordered:
+            node.tracked = SETS.get(kind) == "set"
+            node.add(SETS.get(kind, "unordered"), *(value.items if kind is Unordered else value))
         elif kind is types.CellType:
             self._cell(node, value)
         elif kind is types.CodeType:

@@ -286,16 +286,16 @@ def users_modules() -> frozenset[str]:
     return frozenset(name for name, module in sys.modules.copy().items() if module and not is_installed(name))
 
 
+def _is_in_a_site(path: str) -> bool:
+    return any(f"{os.sep}{folder}{os.sep}" in path for folder in _SITE_FOLDERS)
+
+
 def is_plumbing(path: str) -> bool:
     """Whether a file is ours or the standard library's."""
-    in_site = any(f"{os.sep}{folder}{os.sep}" in path for folder in _SITE_FOLDERS)
-    return path.startswith(("<frozen ", OUR_FOLDER)) or (path.startswith(_STANDARD_LIBRARY) and not in_site)
+    return path.startswith(("<frozen ", OUR_FOLDER)) or (path.startswith(_STANDARD_LIBRARY) and not _is_in_a_site(path))
 
 
 def is_users_file(path: str) -> bool:
     """For messages. Keys go by the module, which also knows packages that are installed in unusual places."""
-    in_site = any(f"{os.sep}{folder}{os.sep}" in path for folder in _SITE_FOLDERS)
     is_launcher = path.endswith(os.path.join(os.sep, "bin", "compilefarm"))
-    return bool(path) and not (
-        in_site or is_launcher or path.startswith(("<frozen ", "<string>", _STANDARD_LIBRARY, OUR_FOLDER))
-    )
+    return bool(path) and not (_is_in_a_site(path) or is_launcher or is_plumbing(path) or path.startswith("<string>"))

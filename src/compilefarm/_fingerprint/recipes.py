@@ -26,7 +26,7 @@ from .. import _libraries as libraries
 from .._jax import objects
 from . import makers, packages
 
-Recipe = tuple[Any, ...]
+Recipe = objects.Recipe
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _VALUES = (tuple, frozenset, str, bytes, int, float, complex)

@@ -92,7 +92,7 @@ class Marked:
         for index, job in list(function._jobs.items()):
             result = self._credited(job.result)
             function._jobs[index] = Job(job.request, result, job.stage)
-            if hook.tally and not result.error:
+            if not result.error:
                 is_hit = result.route in ("cached", "retraced")
                 hook.tally.count(Count.of(sum(result.seconds.values()), result.seconds_saved if is_hit else None))
 

@@ -16,6 +16,7 @@ from .. import _libraries as libraries
 from .._fingerprint import annotations, makers, packages, recipes, tables
 from .._fingerprint.bindings import ABSENT, MODULE_NOTES, Binding, Bindings
 from .._fingerprint.fields import Fields
+from .._fingerprint.graph import SETS
 from .._fingerprint.walk import Fingerprint
 from .._format import PRESENT_NAMES
 from .._jax import objects, pytrees
@@ -25,7 +26,6 @@ from .unpickling import UnpickleContext
 _FUNCTION_STATE = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _SEEDED = ("__module__", "__slots__", "__orig_bases__")
 _SMALL_BUFFER = 1 << 16
-_SETS = (set, frozenset, makers.OrderedSet, makers.OrderedFrozenSet)
 
 
 Narrowing = dict[int, Fields]  # By id, the objects of which only these fields travel.
@@ -112,7 +112,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if identity in self._tables:
             recipe = _Recipe(tables.unpacked, (self._tables[identity],))
             return ("value", self._stand_ins.setdefault(identity, (value, recipe))[1])
-        if place is not None or type(value) not in _SETS or not value:
+        if place is not None or type(value) not in SETS or not value:
             return place
         # Pickle asks about sets in no other way.
         if identity not in self._stand_ins:

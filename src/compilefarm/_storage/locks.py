@@ -118,5 +118,4 @@ def _let_go_in_a_fork() -> None:
         _close(descriptor)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_a_fork)
+_process.in_each_fork(_let_go_in_a_fork)
