@@ -12,7 +12,7 @@ import jax
 from .._digest import digest
 from .._errors import summary
 from .._files import import_path, working_folder
-from .._fingerprint import packages, wrappers
+from .._fingerprint import addresses, packages, wrappers
 from .._fingerprint.snapshot import Observer, Snapshot
 from .._fingerprint.target import target
 from .._jax import devices, objects
@@ -81,6 +81,8 @@ class TaskBuilder:
 
     def parcel(self, jobs: Sequence[tuple[Request, Any]]) -> Parcel:
         """For the requests of one function, each with its `Keyed`."""
+        for _, keyed in jobs:
+            addresses.require_none(keyed.snapshot.fingerprint)
         aside = pickler.SetAside(self._copies)
         bindings = self._observer.graph.bindings
         jitted, narrowed = jobs[0][0].jitted, pickler.narrowing([keyed.snapshot.fingerprint for _, keyed in jobs])

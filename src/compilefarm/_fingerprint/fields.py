@@ -8,6 +8,7 @@ import collections
 import functools
 import sys
 import types
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from . import packages, recipes
@@ -55,7 +56,7 @@ def read_of(value: Any, chains: frozenset[Chain]) -> Fields | None:
     return dict(sorted(found.items(), key=lambda item: repr(item[0])))
 
 
-def could_be_outdated(value: Any, read: Fields, whole: set[int]) -> bool:
+def could_be_outdated(value: Any, read: Fields, whole: Container[int]) -> bool:
     """A stand-in copies what its classes hold, so it would miss a write to one of them that travels whole."""
     classes = (value if type(value) is type else type(value)).__mro__
     is_exposed = any(id(cls) in whole and recipes.is_python_class(cls) for cls in classes)

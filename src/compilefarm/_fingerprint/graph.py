@@ -86,7 +86,6 @@ class Graph:
             node = Node(value)
             self._describe(node, value)
             node.head = b"=" + digest_bytes(b"".join(node.content))
-            del node.content
             self._nodes[id(value)] = node
         return node
 

@@ -24,7 +24,7 @@ class Fingerprint:
     modules: frozenset[str]
     unkeyed: dict[str, str]  # By topic, a digest of what counts only if tracing asks for it.
     narrowed: list[Any]  # The objects of which only some fields count.
-    whole: set[int]  # The ids of the objects that it met whole.
+    whole: dict[int, Node]  # By id, the objects that it met whole.
     stand_ins: list[Any]  # Objects such as a `Function`, which count as what they hold.
     is_jaxs_own: bool  # It reaches no code of the user's or of a library's, as with an eager operation.
 
@@ -41,12 +41,12 @@ def fingerprint(graph: Graph, roots: dict[str, Any]) -> Fingerprint:
     # An object met again is hashed as its place within its part, so a change in one part leaves the others alone.
     places: dict[int, bytes] = {}
     names: Counter[str] = Counter()
-    objects, modules, narrowed, met, stand_ins = [], set(), [], set(), []
+    objects, modules, narrowed, met, stand_ins = [], set(), [], {}, []
     unkeyed: defaultdict[str, list[str]] = defaultdict(list)
     while pending:
         value, part = pending.pop()
         node = _node(graph, value, part)
-        met.add(id(value))
+        met[id(value)] = node
         if node.value is not value:
             stand_ins.append(value)
         if node.tracked and (place := places.get(id(node))):

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from .. import _libraries as libraries
-from .._fingerprint import packages, recipes
+from .._fingerprint import addresses, packages, recipes
 from .._fingerprint.bindings import Binding, Bindings
 from .._fingerprint.graph import Graph, Unordered
 from .._fingerprint.nodes import Node
-from .._fingerprint.walk import fingerprint
+from .._fingerprint.walk import Fingerprint, fingerprint
 from .._jax import objects
 from .._jax.executable import CallingConvention
 from .._reasons import Code, Fallback
@@ -47,10 +47,10 @@ class CopyGraph(Graph):
         elif not libraries.is_a_stack(value):
             super()._describe(node, value)
 
-    def copied(self, *roots: Any) -> list[Any]:
-        """The objects among these that come back as copies. Raises `Fallback` if one cannot be described."""
+    def copied(self, *roots: Any) -> Fingerprint:
+        """Its objects are those that come back as copies. Raises `Fallback` if one cannot be described."""
         try:
-            return fingerprint(self, {"it": roots}).objects
+            return fingerprint(self, {"it": roots})
         except Fallback as fallback:
             raise Fallback(Code.CANNOT_RETURN, fallback.reason.subject) from fallback
 
@@ -83,8 +83,11 @@ def require_unshared(
     """
     graph, arrays = CopyGraph(known), [each for each in known if isinstance(each, np.ndarray)]
     stored = [write.changed for write in writes if write.kind != "memo"]
-    copied = graph.copied(convention.fields["host_callbacks"], convention.out_tree, stored)
-    memoised = graph.copied([result for write in writes if write.kind == "memo" for *_, result in write.changed])
+    results = [result for write in writes if write.kind == "memo" for *_, result in write.changed]
+    walks = graph.copied(convention.fields["host_callbacks"], convention.out_tree, stored), graph.copied(results)
+    for walk in walks:
+        addresses.require_none(walk)
+    copied, memoised = (walk.objects for walk in walks)
     in_a_memo = set(map(id, memoised)).intersection(map(id, copied))
     for value in [*copied, *memoised]:
         if subject := holder_of(value, True):

@@ -64,7 +64,7 @@ def new_object_in(tree: Any, known: Sequence[Any]) -> Reason | None:
     """
     copied = None
     with ignoring_errors("copying an output tree"):
-        if not (copied := CopyGraph(known).copied(tree)):
+        if not (copied := CopyGraph(known).copied(tree).objects):
             return None
         if pickler.loads(pickler.dumps(tree, known=known), UnpickleContext(may_make_classes=False), known) == tree:
             return None
