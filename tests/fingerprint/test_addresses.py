@@ -8,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compilefarm._fingerprint import addresses
+from compilefarm._fingerprint.bytecode import nested
 from compilefarm._fingerprint.narrowing import KeyGraph
 from compilefarm._fingerprint.walk import fingerprint
+from compilefarm._guards import order
 from compilefarm._reasons import Fallback
 
 SPELLINGS = [id, lambda o: f"node{id(o)}_0", lambda o: hex(id(o)), lambda o: f"{id(o):X}", object.__repr__]
@@ -63,3 +65,37 @@ def test_the_answer_is_jits_whichever_side_took_the_address(box):
         farmed(counts)
     """)
     box.run(), box.run()
+
+
+@pytest.mark.parametrize(
+    ("body", "is_refused"),
+    [
+        ("id(a) % 1000", True),
+        ("min(a, key=id)", True),
+        ("sorted(a, key=hash, reverse=True)", True),
+        ("hash(a)", True),
+        ("{id(each): each for each in a}", False),
+        ("id(a) in set(map(id, a))", False),
+        ("a[id(a)]", False),
+        ("id(a) == id(a) or sorted(a, key=len)", False),
+    ],
+)
+def test_installed_code_may_tell_objects_apart_and_no_more(body, is_refused):
+    found = [order.installed_dependence(code, {}) for code in nested(eval(f"lambda a: {body}").__code__)]
+    assert any(found) == is_refused
+
+
+def test_a_keras_model_is_described_without_being_saved(box):
+    box.write("site-packages/keras/__init__.py", "")
+    box.write("site-packages/keras/src/saving/keras_saveable.py", """
+        class KerasSaveable:
+            def __reduce__(self): raise SystemExit("it was saved")
+    """)  # fmt: skip
+    box.script("""
+        sys.path.append(os.path.abspath("site-packages"))
+        from keras.src.saving.keras_saveable import KerasSaveable
+        model = KerasSaveable()
+        model.seen = {id(model)}
+        function = cf.compile_all(lambda a: a * len(vars(model)), (x,))
+        assert "a set holds the id() of a keras" in function.reports[0].reason
+    """).run()

@@ -24,8 +24,7 @@ def require_none(found: Fingerprint) -> None:
     holders = {number: node for node in found.whole.values() for number in _numbers_in(node) if number in _POSSIBLE}
     if holders and (match := next(_live_objects_at(holders), None)):
         address, held = match
-        holder = type_name(type(holders[address].value))
-        raise Fallback(Code.PROCESS_DEPENDENT, f"a {holder} holds the id() of a {held}")
+        raise Fallback(Code.COPY_DIFFERS, f"a {type(holders[address].value).__name__} holds the id() of a {held}")
     for node in found.whole.values():
         node.content = []
 

@@ -211,7 +211,8 @@ _installed_layout: Callable[[type], tuple[type, bool, bool]] = functools.cache(_
 
 
 def _has_hooks(cls: type) -> bool:
-    return is_python_class(cls) and any(hook in vars(cls) for hook in _PICKLING_HOOKS)
+    has_any = is_python_class(cls) and any(hook in vars(cls) for hook in _PICKLING_HOOKS)
+    return has_any and type_name(cls) not in libraries.SAVING_HOOKS
 
 
 def _by_name(value: Any, name: str) -> Recipe:

@@ -119,5 +119,5 @@ def objection_to(code: types.CodeType, namespace: dict[str, Any], home: str | No
         return None
     if asks := words & _ABOUT_MEMORY_OR_STACK:
         return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` uses {min(asks)}")
-    deed = order.uses_a_hash(code, namespace) if home else order.process_dependence(code, namespace)
+    deed = order.installed_dependence(code, namespace) if home else order.process_dependence(code, namespace)
     return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` {deed}") if deed else None

@@ -42,13 +42,26 @@ def process_dependence(code: CodeType, namespace: dict[str, Any]) -> str | None:
     return ITERATES_A_SET if _iterates_a_set(code) else None
 
 
-def uses_a_hash(code: CodeType, namespace: dict[str, Any]) -> str | None:
+def installed_dependence(code: CodeType, namespace: dict[str, Any]) -> str | None:
     """For installed code, which often calls `hash` only to see that it can, and `id` only to tell objects apart."""
-    if "hash" not in code.co_names or "hash" in namespace or code.co_name in (*_FOR_PYTHONS_OWN_USE, "__init__"):
+    watched = {"id"} if code.co_name == "__init__" else {"id", "hash"}  # An object may keep its own hash.
+    names = watched.intersection(code.co_names) - namespace.keys()
+    if not names or code.co_name in _FOR_PYTHONS_OWN_USE:
         return None
     flow = Flow(code)
-    calls = [flow.call_of(at) for at, step in enumerate(flow.steps) if step[:2] == ("LOAD_GLOBAL", "hash")]
-    return "calls hash()" if any(call and flow.steps[call + 1].op != "POP_TOP" for call in calls) else None
+    for at, (op, name, *_) in enumerate(flow.steps):
+        if op != "LOAD_GLOBAL" or name not in names:
+            continue
+        call = flow.call_of(at)
+        if (taker := flow.taker(call or at)) is None:
+            use = keywords = None
+        else:
+            use, keywords = flow.steps[taker].op, flow.steps[taker - 1].value
+        if name == "hash" and call and use != "POP_TOP":
+            return "calls hash()"
+        if use == "BINARY_OP" or (not call and type(keywords) is tuple and "key" in keywords):
+            return f"computes with {name}() or sorts by it"
+    return None
 
 
 def may_be_iterated(code: CodeType, offset: int) -> bool:

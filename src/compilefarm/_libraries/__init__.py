@@ -29,6 +29,8 @@ _ALL = python.RULES, numerics.RULES, flax.RULES, equinox.RULES, numpyro.RULES, _
 STANDS_FOR = {"compilefarm.Function": "_original", "compilefarm._guards.confinement.Diverted": "original"}
 # Modules whose reducers for other people's types come and go with an import: Dask's, for this one. A worker has none.
 PASSING_REDUCERS = ("tblib.pickling_support",)
+# The pickling hooks of these classes write an archive, which is slow, holds the time, and fails during `fit`.
+SAVING_HOOKS = ("keras.src.saving.keras_saveable.KerasSaveable",)
 # Importing these starts a backend, after which the fork server could not fork.
 START_A_BACKEND = ("blackjax",)
 
