@@ -24,7 +24,7 @@ _FROZEN = {
     "_keys.packages": "lookup",
     "_shipping.arrival": "bind fill_cell fill_class fill_function make_array make_cell make_class make_code "
     "make_function make_module",
-    "_shipping.unpickling": "fill_stand_in make_stand_in",
+    "_shipping.unpickling": "fill_stand_in make_stand_in make_strided",
     "_jax.objects": "make_array make_jit make_keys make_option make_traceback make_tree "
     "RecordedTraceback set_attributes",
     "_jax.devices": "at client",

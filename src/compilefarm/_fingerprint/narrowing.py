@@ -4,6 +4,8 @@ import functools
 import types
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._jax import objects
 from . import fields, packages, recipes
 from .bindings import ABSENT, Binding, Bindings
@@ -76,6 +78,8 @@ class KeyGraph(Graph):
             self._jit(node, value)
         else:
             super()._describe(node, value)
+            if issubclass(kind, np.ndarray) and not value.flags.forc:  # NumPy sums in the order of memory.
+                node.add(*value.strides)
 
     def _fields(self, node: Node, narrowed: Narrowed) -> None:
         node.narrowed, is_dict = narrowed, type(narrowed.value) is dict

@@ -178,12 +178,17 @@ def whole_recipe(value: Any) -> Recipe:
     dropped = {
         name: held
         for name, held in (attributes(value) | slots(value)).items()
-        if kept.get(name, kept) is not held
-        and not libraries.is_named_as_a_cache(name)
-        and "hash" not in name
-        and type(held) is not weakref.ref
+        if kept.get(name, kept) is not held and not _is_rightly_dropped(kind, name, held)
     }
     return (maker, arguments, (state, setter, dropped), items, pairs, makers.set_state) if dropped else found
+
+
+def _is_rightly_dropped(kind: type, name: str, held: Any) -> bool:
+    """For an attribute that a class's pickling hooks leave out: a cache, a hash of its own, or a link to its owner."""
+    if type(held) is weakref.ref:
+        return any(_has_hooks(cls) and libraries.is_reviewed(cls.__module__) for cls in kind.__mro__)
+    is_a_hash = "hash" in name and (held is None or (type(held) is int and held.bit_length() > 32))
+    return is_a_hash or libraries.is_named_as_a_cache(name)
 
 
 def require_unlocked(value: Any) -> None:

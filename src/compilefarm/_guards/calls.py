@@ -32,6 +32,7 @@ _ASKING_WHERE = {
     LINES: {"co_firstlineno", "co_lines", "co_positions", "tb_lineno", "extract_tb", "format_exc", *_SOURCE},
 }
 _ABOUT_MEMORY_OR_STACK = {
+    "as_strided",
     "shares_memory",
     "may_share_memory",
     "__array_interface__",

@@ -25,7 +25,7 @@ from .unpickling import UnpickleContext
 
 _FUNCTION_STATE = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _SEEDED = ("__module__", "__slots__", "__orig_bases__")
-_SMALL_BUFFER = 1 << 16
+_SMALL_BUFFER, _LARGEST_GAPS = 1 << 16, 1 << 28  # Bytes.
 
 
 Narrowing = dict[int, Fields]  # By id, the objects of which only these fields travel.
@@ -140,6 +140,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is _Recipe:
             return value.recipe
+        if kind is np.ndarray and _keeps_its_strides(value):
+            return unpickling.make_strided, (np.ascontiguousarray(value), value.strides)
         if kind is np.ndarray:
             return _as_bytes(value) if self._sets_aside and _stays_in_band(value) else NotImplemented
         if kind is types.CodeType:  # Some versions of cloudpickle drop the file, which tracebacks and profiles need.
@@ -242,6 +244,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         state = namespace, pytrees.registration(cls), subclasses
         arguments = type(cls), cls.__name__, cls.__bases__, seed, fields, _own_name(cls)
         return unpickling.make_class, arguments, state, None, None, unpickling.fill_class
+
+
+def _keeps_its_strides(array: np.ndarray[Any, Any]) -> bool:
+    """A view with very large gaps is sent without them. A worker's fingerprint then differs, so its job goes local."""
+    if array.flags.forc or array.dtype.hasobject:
+        return False
+    low, high = np.lib.array_utils.byte_bounds(array)
+    return high - low <= array.nbytes + _LARGEST_GAPS
 
 
 def _stays_in_band(array: np.ndarray[Any, Any]) -> bool:

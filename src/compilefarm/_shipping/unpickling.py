@@ -13,6 +13,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from .._errors import log_ignored
 from .._fingerprint import packages, recipes
 from .._jax import pytrees
@@ -129,6 +131,14 @@ def make_code(code: types.CodeType, file: str) -> types.CodeType:
 
 def make_array(data: Any, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
     return data.view(dtype).reshape(shape, order=order)
+
+
+def make_strided(items: Any, strides: tuple[int, ...]) -> Any:
+    spans = [(size - 1) * stride for size, stride in zip(items.shape, strides, strict=True)]
+    memory = np.zeros(sum(map(abs, spans)) + items.itemsize, np.uint8)
+    view = np.ndarray(items.shape, items.dtype, memory, -sum(span for span in spans if span < 0), strides)
+    view[...] = items
+    return view
 
 
 def make_cell() -> types.CellType:
