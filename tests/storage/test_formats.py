@@ -84,6 +84,7 @@ def test_a_pickle_with_every_frozen_name_of_format_1():
         "set_state",
         "fill_stand_in",
         "make_stand_in",
+        "make_strided",
         "make_traceback",
         "RecordedTraceback",
         "Opaque",
@@ -94,7 +95,7 @@ def test_a_pickle_with_every_frozen_name_of_format_1():
 
 
 def test_every_frozen_name_is_there_and_is_stored_as_it_was():
-    assert len(_format.PRESENT_NAMES) == 46
+    assert len(_format.PRESENT_NAMES) == 47
     for stored in _format.PRESENT_NAMES:
         found = packages.lookup(*stored)
         assert packages.installed_name(found) == stored

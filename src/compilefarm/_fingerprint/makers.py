@@ -64,6 +64,10 @@ class _InOrder:
         present: Any = super().__iter__()  # type: ignore[misc]
         return iter(dict.fromkeys([*(item for item in self.order if item in self), *present]))
 
+    def __repr__(self) -> str:
+        items = f"{{{', '.join(map(repr, self))}}}" if list(self) else ""
+        return f"frozenset({items})" if isinstance(self, frozenset) else items or "set()"
+
 
 def _noting(name: str) -> Any:
     def operation(self: Any, *others: Any) -> Any:
@@ -82,7 +86,11 @@ for _name in "__and__ __or__ __sub__ __xor__ __rand__ __ror__ __rsub__ __rxor__ 
 
 
 class OrderedSet(_InOrder, set[Any]):
-    pass
+    def pop(self) -> Any:
+        for item in self:
+            self.remove(item)
+            return item
+        return super().pop()
 
 
 class OrderedFrozenSet(_InOrder, frozenset[Any]):
