@@ -53,6 +53,7 @@ class Code(enum.Enum):
     RANDOM_STATE = "tracing has side effects: the global state of `{subject}` changed"
     OUTSIDE_KEY = "tracing {subject} by a way that the key cannot follow"
     PROCESS_DEPENDENT = "{subject}, which gives another result in a worker"
+    HASH_SEED = "{subject} may iterate over a set. Use `compilefarm run`, or start Python with PYTHONHASHSEED set"
     STATE_DIFFERS = "{subject} is not as a worker has it, so it has been configured or patched"
     WARNING_RAISED = "tracing gives a warning that is an error here ({subject})"
     SPEAKS = "tracing prints, logs or writes a file"

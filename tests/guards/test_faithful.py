@@ -104,3 +104,30 @@ def test_what_an_installed_classs_hooks_drop_still_counts(box):
         functions = cf.compile_all([lambda a, child=child: a * child.gain() for child in children], (x,))
         assert [function(x)[0] for function in functions] == [5, 5]
     """).run()
+
+
+PACKER = """
+import jax.numpy as jnp
+NAMES = frozenset("abcdefg")
+def built(d): return jnp.stack([d[name] for name in set(d)])
+def kept(d): return jnp.stack([d[name] for name in NAMES])
+def derived(d, names): return jnp.stack([d[name] for name in names - {"a"}])
+def blind(d): return jnp.stack([d[name] for name in sorted(set(d)) if name in NAMES])
+"""
+
+
+def test_a_library_iterates_a_set_in_this_processs_order(box):
+    install(box.home / "site-packages", "lib", "1", PACKER)
+    box.script("""
+        sys.path.append(os.path.abspath("site-packages"))
+        import lib
+        d, names = {name: np.float32(ord(name)) for name in "abcdefg"}, set("abcdefg")
+        functions = [lib.blind, lib.built, lib.kept, lambda d: lib.derived(d, names)]
+        for function, compiled in zip(functions, cf.compile_all(functions, (d,), workers=1)):
+            identical(compiled(d), jax.jit(function)(d))
+            print(compiled.reports[0].code == "hash_seed", routes(compiled) == ["cached"])
+    """)
+    refused, hit, missed = "True False", "False True", "False False"
+    assert box.run(PYTHONHASHSEED="random").stdout.splitlines() == [missed, *[refused] * 3]
+    for seed, expected in ("1", missed), ("1", hit), ("2", missed):
+        assert box.run(PYTHONHASHSEED=seed).stdout.splitlines() == [hit, *[expected] * 3]

@@ -143,6 +143,7 @@ class Builder:
         sys.setrecursionlimit(caller.recursion_limit)
         sys.path_importer_cache.clear()
         _set_log_levels(caller.log_levels)
+        self._recorder.has_the_callers_hash_seed = caller.hash_seed == outside.observe("hash seed")
         self._sent_pages = set()
         self._drop_users_modules()
         if not self._platform and (difference := differences(caller.target, target())):

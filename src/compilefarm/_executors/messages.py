@@ -49,6 +49,7 @@ class CallerState:
     context: bytes
     target: dict[str, str]
     devices: int
+    hash_seed: str = ""  # As its guard has it.
     is_remote: bool = False  # The worker is on another machine, and asks the caller for what is in the cache.
     token: str = dataclasses.field(default_factory=_token)
 

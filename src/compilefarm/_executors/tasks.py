@@ -15,6 +15,7 @@ from .._files import import_path, working_folder
 from .._fingerprint import addresses, packages, wrappers
 from .._fingerprint.snapshot import Observer, Snapshot
 from .._fingerprint.target import target
+from .._guards import outside
 from .._jax import devices, objects
 from .._jax.context import Context
 from .._process import raw_environment
@@ -77,6 +78,7 @@ class TaskBuilder:
             context=packed_context,
             target=target(),
             devices=jax.local_device_count(),
+            hash_seed=outside.observe("hash seed"),
         )
 
     def parcel(self, jobs: Sequence[tuple[Request, Any]]) -> Parcel:

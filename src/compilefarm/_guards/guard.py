@@ -22,6 +22,7 @@ _KINDS = {
     "entries": "the listing of {}",
     "link": "the target of {}",
     "level": "the level of the logger {}",
+    "hash seed": "the hash seed",
     "cwd": "the working folder",
     "argv": "the command line",
     "module": "the module {}",

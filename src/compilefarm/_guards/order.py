@@ -64,6 +64,17 @@ def installed_dependence(code: CodeType, namespace: dict[str, Any]) -> str | Non
     return None
 
 
+def may_follow_the_hash_seed(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """For installed code, whose own sets were also made under a worker's seed."""
+    sets = {name for name in code.co_names if type(namespace.get(name)) in (set, frozenset)}
+    if sets := {name for name in sets if _is_a_set(frozenset(namespace[name]))}:
+        flow = Flow(code)
+        loads = [at for at, (op, name, *_) in enumerate(flow.steps) if op == "LOAD_GLOBAL" and name in sets]
+        if any(_is_seen(flow, at, set()) for at in loads):
+            return True
+    return bool(_iterates_a_set(code))
+
+
 def may_be_iterated(code: CodeType, offset: int) -> bool:
     """Whether the order of the set that this instruction makes can be seen."""
     flow = Flow(code)

@@ -95,6 +95,7 @@ _OBSERVERS: dict[str, Callable[[str], Any]] = {
     "entries": _entries,
     "link": os.readlink,
     "level": _level,
+    "hash seed": lambda _: hash("compilefarm"),
     "cwd": lambda _: os.getcwd(),
     "argv": lambda _: list.copy(sys.argv),
     "module": _module,

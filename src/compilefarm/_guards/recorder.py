@@ -53,6 +53,7 @@ class Recorder:
         self.imported: list[str] = []
         self._imports_of_libraries: list[str] = []
         self.on_import: Callable[[str], None] = lambda name: None
+        self.has_the_callers_hash_seed = False
         self.is_spoilt = False  # An installed cache may hide something that no guard can stand for.
         self._asked_by_installed_code: set[str] = set()
         self._packages: set[str] = set()  # Those that are known to have no native code that is not pure.
@@ -247,6 +248,11 @@ class Recorder:
                 asked.update(calls.topics_asked_for(code, home))
                 if objection := calls.objection_to(code, namespace, home):
                     self.objection, self.is_spoilt = self.objection or objection, self.is_spoilt or bool(home)
+            is_ordered_by_seed = (
+                home and not libraries.is_reviewed(home) and order.may_follow_the_hash_seed(code, namespace)
+            )
+        if is_ordered_by_seed:
+            self._note_hash_seed(f"`{home}.{code.co_qualname}`")
         self._note_packages([home] if home else [])
         return True
 
@@ -304,8 +310,20 @@ class Recorder:
 
     def _note_new_set(self, frame: FrameType) -> None:
         with self._unwatched():
-            if not packages.installed_home(frame.f_globals) and order.may_be_iterated(frame.f_code, frame.f_lasti):
-                self.objection = Reason(Code.PROCESS_DEPENDENT, f"`{frame.f_code.co_qualname}` {order.ITERATES_A_SET}")
+            home, code = packages.installed_home(frame.f_globals), frame.f_code
+            is_judged = not home or not (libraries.is_reviewed(home) or packages.is_trusted(home))
+            is_seen = is_judged and order.may_be_iterated(code, frame.f_lasti)
+        if is_seen and home:
+            self._note_hash_seed(f"`{home}.{code.co_qualname}`")
+        elif is_seen:
+            self.objection = Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` {order.ITERATES_A_SET}")
+
+    def _note_hash_seed(self, reader: str) -> None:
+        if self.has_the_callers_hash_seed:
+            self._note(self.by_installed_code, "hash seed", "")
+        else:  # The refusal is remembered only until the variable is set.
+            self._note(self.by_users_code, "variable", "PYTHONHASHSEED")
+            self.objection, self.is_spoilt = self.objection or Reason(Code.HASH_SEED, reader), True
 
     def _stat(self, path: Any, *args: Any, **options: Any) -> None:
         if not isinstance(path, int):

@@ -10,7 +10,10 @@ _pages: dict[str, bool] = {}
 
 def in_guards(guards: Iterable[Sequence[str]]) -> bool:
     """That a variable is not set is no secret."""
-    return any(kind in ("variable", "environment", "argv") and found != digest("None") for kind, _, found in guards)
+    return any(
+        kind in ("variable", "environment", "argv", "hash seed") and found != digest("None")
+        for kind, _, found in guards
+    )
 
 
 def in_page(name: str, read: Callable[[str], bytes | None]) -> bool:
