@@ -111,7 +111,7 @@ def test_markers(box):
     box.write("pytest.ini", "[pytest]\ncompilefarm_workers = 1\ncompilefarm_cache = ours")
     for route, order in ("worker", [3, 1, 2]), ("cached", []):
         output = box.run("-k", "not unselected", "--strict-markers", python=PYTEST, status=1, ROUTE=route).stdout
-        assert "1 failed, 11 passed, 1 skipped, 1 deselected, 3 errors" in output
+        assert "1 failed, 11 passed, 1 skipped, 1 deselected, 3 errors" in output, output
         assert re.search(r">\s+return a.no_such_thing  # The user's line", output)
         assert all(text in output for text in ("could mean two things", "argument 'workers'", "has no such marker"))
         assert box.take("order") == order

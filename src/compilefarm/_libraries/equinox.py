@@ -11,7 +11,7 @@ from .._jax.objects import is_shown_in_tracebacks
 from .rules import Rules, State
 
 RULES = Rules(
-    reviewed="equinox diffrax lineax optimistix jaxtyping",
+    reviewed="equinox diffrax lineax optimistix jaxtyping wadler_lindig",
     bookkeeping={"equinox": "_currently_initialising _has_dataclass_init"},
     carried=(
         State("equinox._errors", "EQX_ON_ERROR"),
