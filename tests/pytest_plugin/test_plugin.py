@@ -148,7 +148,7 @@ def test_xdist_compiles_each_program_once_on_a_shared_budget_and_sums_up_once(bo
     )
     for compiles, traces, headline in (2, 6, r"\d+ hits, [2-8] compiles"), (0, 0, "20 hits, 0 compiles"):
         output = box.run("--compilefarm", "-n2", python=PYTEST).stdout
-        assert (len(box.take("compilers")), len(box.take("tracers"))) == (compiles, traces)
+        assert (len(box.take("compilers")), len(box.take("tracers"))) == (compiles, traces), output
         assert len(re.findall(f"^compilefarm: {headline}", output, re.MULTILINE)) == 1, output
         assert len(re.findall(r"loaded  test_it.py::test_", output)) == 10
 
@@ -186,3 +186,17 @@ def test_collecting_starts_nothing_and_a_wrong_setting_is_named(box):
     box.run("--collect-only", "--compilefarm", python=PYTEST)
     assert not box.cache.exists()
     assert "compilefarm_workers must be" in box.run("-o", "compilefarm_workers=many", python=PYTEST, status=4).stderr
+
+
+def test_a_job_built_ahead_is_credited_though_it_is_still_ending(box):
+    box.write("test_it.py", HEADER + """
+    import threading
+    from compilefarm._driver import history
+    stored = threading.Event()
+    history.remember = lambda *_: stored.set() or time.sleep(1)  # It is called just after the entry is stored.
+    @precompile(lambda a: a * 2, (x,))
+    def test_it(compiled):
+        assert stored.wait(200)
+        went(compiled, "worker")
+    """)  # fmt: skip
+    box.run(python=PYTEST)

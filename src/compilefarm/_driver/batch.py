@@ -74,6 +74,7 @@ class Batch:
         self._changes, self._written = 0, list[Any]()
         self._epochs = Epochs()
         self._digests: dict[Job, str] = {}  # Of the snapshots that went to workers.
+        self.keys: dict[Job, str] = {}  # The function keys of those jobs.
         self._traced_by_jax: set[Any] = set()  # The jobs whose calls JAX has traced here, by function and signature.
         self._observer: Observer | None = None
         self._driver = Driver(jobs, purpose.background)
@@ -182,7 +183,7 @@ class Batch:
     ) -> Generator[Here | Elsewhere, Any, Progress]:
         """A job that outlives its farm keeps its task, and goes on when someone wants it."""
         assert plan.keyed
-        self._digests[job] = plan.keyed.snapshot.digest
+        self._digests[job], self.keys[job] = plan.keyed.snapshot.digest, plan.keyed.key
         self.went_to_workers, dispatch = True, functools.partial(self.dispatch, job, plan, progress)
         future = dispatch() if may_block else (yield Here(dispatch))
         while True:

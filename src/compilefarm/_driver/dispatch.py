@@ -179,6 +179,7 @@ class Dispatch:
         return self._with(reason=reason)._replace(raised=raised, evidence=None)
 
     def _accept(self, built: Built) -> Progress:
+        self._on_stage("compile")  # A quick job has reported no stage, and must not look queued once it is stored.
         (artifact, evidence), key, label = built[:2], self._keyed.key, self._request.label
         found, progress = Found(artifact, evidence), self._with(peak_memory=built.peak_memory)
         self._store.complaints |= dict.fromkeys(built.complaints, CacheWarning)

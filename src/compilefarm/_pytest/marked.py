@@ -44,7 +44,7 @@ class Marked:
         self._teams = min(total, xdist["workercount"])
         share = len(range(self._place, total, xdist["workercount"]))
         self.farm = Farm(workers=max(share, 1) if total else 0)
-        self._ahead: list[Job] = []
+        self._ahead: Batch | None = None
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
@@ -61,8 +61,8 @@ class Marked:
                 if marker.retrace != "always" and self.farm._cache:
                     jobs += function._expect(specs, settled_context(function._policy))
         with ignoring_errors("starting on the marked tests"):
-            Batch(jobs, self.farm._pool, Purpose(background=True, loads=False, urgency=Urgency.AHEAD)).start()
-            self._ahead = list(jobs)
+            self._ahead = Batch(jobs, self.farm._pool, Purpose(background=True, loads=False, urgency=Urgency.AHEAD))
+            self._ahead.start()
 
     def function_for(self, item: pytest.Item) -> "Function[..., Any]":
         try:
@@ -98,10 +98,12 @@ class Marked:
 
     def _credited(self, result: Result) -> Result:
         """The first test to hit what was built ahead reports how it was built."""
-        for job in self._ahead if result.route == "cached" else ():
-            ahead = job.result
-            if ahead.function_key == result.function_key and ahead.outcome in ("worker", "retraced"):
-                self._ahead.remove(job)
+        if not (batch := self._ahead) or result.route != "cached":
+            return result
+        for job in [job for job, key in batch.keys.items() if key == result.function_key and job.stage != "queued"]:
+            batch.wait([job])  # Its entry is stored a moment before it ends.
+            if (ahead := job.result).outcome in ("worker", "retraced"):
+                del batch.keys[job]
                 spans = (*(span for span in ahead.spans if span.in_worker), *result.spans)
                 return result._replace(
                     route=ahead.route, reason=ahead.reason, seconds_saved=ahead.seconds_saved, spans=spans
