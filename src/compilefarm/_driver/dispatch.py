@@ -39,7 +39,7 @@ class Dispatch:
     def __init__(self, batch: "Batch", plan: Plan, progress: Progress, on_stage: Callable[[str], None]) -> None:
         assert plan.keyed and plan.order
         self._batch, self._request, self._keyed, self._on_stage = batch, plan.request, plan.keyed, on_stage
-        self._task, self.needs, self._parts, self._history_index, self._wants_a_new_worker = plan.order
+        self._order, self._task, self.needs = plan.order, plan.order.task, plan.order.needs
         self._store, self._watch = batch.store(plan.request), plan.watch
         self._progress = progress._replace(found=None, result=Result(plan.request.label, "worker", plan.reason))
         self._has_killed_a_worker = self._has_hinted = False
@@ -69,9 +69,7 @@ class Dispatch:
     @property
     def _may_look_again(self) -> bool:
         """An entry that was passed over for its state would be found again here, where that cannot be checked."""
-        reason = self._progress.result.reason
-        is_suspect = self._has_killed_a_worker or self._task.avoided
-        return not is_suspect and not (reason and reason.code in (Code.STATE_CHANGED, Code.EVICTED))
+        return not (self._has_killed_a_worker or self._task.avoided or self._order.has_passed_over_an_entry)
 
     def _built_meanwhile(self) -> Progress | None:
         found = look_up(self._keyed, self._store, self._batch.checker, checks_state=False)
@@ -82,7 +80,9 @@ class Dispatch:
 
     def _build(self, slot: WorkerSlot) -> Next | Progress:
         self._began = None
-        outcome: Any = slot.run(self._task, self._note_stage, self._has_killed_a_worker or self._wants_a_new_worker)
+        outcome: Any = slot.run(
+            self._task, self._note_stage, self._has_killed_a_worker or self._order.wants_a_new_worker
+        )
         if isinstance(outcome, Wants):
             assert isinstance(slot, HostSlot)
             outcome = slot.tell(Offer(programs.obtain(self._store, outcome.program_keys)), self._note_stage)
@@ -184,10 +184,10 @@ class Dispatch:
         found, progress = Found(artifact, evidence), self._with(peak_memory=built.peak_memory)
         self._store.complaints |= dict.fromkeys(built.complaints, CacheWarning)
         accept(evidence, key, label, self._store, artifact, self._batch.pages)
-        if self._parts:
+        if self._order.parts:
             seconds = artifact.program.header["seconds"] + evidence.seconds
-            build = history.Build(self._parts, seconds, built.peak_memory)
-            history.remember(self._store, self._history_index, label, build)
+            build = history.Build(self._order.parts, seconds, built.peak_memory)
+            history.remember(self._store, self._order.history_index, label, build)
         is_compiled = progress.is_compiled or built.compiled
         return progress._replace(
             found=found, is_traced=True, is_compiled=is_compiled, is_from_a_new_worker=built.is_first

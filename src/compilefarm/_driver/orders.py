@@ -24,6 +24,7 @@ class Order(NamedTuple):
     needs: Needs
     parts: dict[str, str]  # The key's, to remember for explaining a later miss.
     history_index: str
+    has_passed_over_an_entry: bool  # For its state, which only the caller's thread can check.
     wants_a_new_worker: bool = False
 
     @property
@@ -67,10 +68,11 @@ def with_orders(
             parts = history.labelled_parts(request, keyed) if store.root and not is_eager else {}
             if last := (history.recall(store, request) if parts else None):
                 needs = needs._replace(seconds=last.seconds, memory=last.memory)
+            has_passed_over = bool(reason and reason.code in (Code.STATE_CHANGED, Code.EVICTED))
             if not found and not reason:
                 reason = history.explain(last, parts) if store.root else Reason(Code.NO_CACHE)
             task = dataclasses.replace(task, asks_for_programs=True) if store.has_remote else task
-            order = Order(task, needs, parts, history.index(request))
+            order = Order(task, needs, parts, history.index(request), has_passed_over)
             if purpose.is_for_plain_jit:  # In the order of the calls, whatever they took before.
                 order = order._replace(needs=Needs(urgency=purpose.urgency)).without_devices(is_silent=True)
             elif here:
