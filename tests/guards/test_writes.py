@@ -1,6 +1,7 @@
 """What a trace writes, or warns of, happens in the caller as it would under jit, on a miss and on a hit."""
 
 import functools
+import time
 import types
 import warnings
 
@@ -9,6 +10,7 @@ import pytest
 from checks import routes, went, x
 
 import compilefarm as cf
+from compilefarm._driver import history
 
 
 def test_jobs_see_what_earlier_ones_wrote(farm):
@@ -21,6 +23,14 @@ def test_jobs_see_what_earlier_ones_wrote(farm):
         assert [routes(function)[0].replace("retraced", "worker") for function in functions] == expected, [
             function.reports for function in functions
         ]
+
+
+def test_a_job_that_is_slow_to_be_stored_still_writes_first(farm, monkeypatch):
+    monkeypatch.setattr(history, "remember", lambda store, name, label, build: time.sleep(2 * (label == "first")))
+    seen = []
+    functions = {name: lambda a, name=name: seen.append(name) or a for name in ("first", "second")}
+    farm.compile_all(functions, (x,))
+    assert seen == ["first", "second"]
 
 
 @pytest.mark.parametrize("options", [{}, {"maxsize": None}, {"typed": True}])

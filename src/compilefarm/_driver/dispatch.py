@@ -179,7 +179,8 @@ class Dispatch:
         return self._with(reason=reason)._replace(raised=raised, evidence=None)
 
     def _accept(self, built: Built) -> Progress:
-        self._on_stage("compile")  # A quick job has reported no stage, and must not look queued once it is stored.
+        # A quick job has reported no stage, and must not look queued once it is stored. Later jobs wait for this stage.
+        self._on_stage("compile+write")
         (artifact, evidence), key, label = built[:2], self._keyed.key, self._request.label
         found, progress = Found(artifact, evidence), self._with(peak_memory=built.peak_memory)
         self._store.complaints |= dict.fromkeys(built.complaints, CacheWarning)
