@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compilefarm._fingerprint import makers
-from compilefarm._guards import identity
+from compilefarm._guards import operands
 from compilefarm._shipping import pickler
 
 BLOCK = np.random.default_rng(0).normal(size=(30, 40, 50)).astype("f")
@@ -49,28 +49,62 @@ class Defaults:
     rate, mode = 1e-3, None
 
 
+class Slotted:
+    __slots__ = ("base", "rate")
+
+    def __init__(self):
+        self.base, self.rate = 10, 2e-3
+
+
 NAMES = {"np": np, "math": math, "Defaults": Defaults, "RATE": 1e-3, "NAME": "train", "MISSING": object()}
+LOCALS = {"rate": 1e-3, "nan": math.nan, "name": "train", "view": BLOCK[1:], "pair": (1.5, 2), "one": 1, "none": None}
+LOCALS |= {"slotted": Slotted(), "table": {"rate": 1e-3, "tied": [BLOCK]}}
+ASKING = """
+    nan is np.nan; math.inf is not view.sum(); rate is RATE; table["rate"] is Defaults.rate; name is NAME; rate is rate
+    pair is pair; abs(rate) is abs(nan); (rate if one else none) is RATE; rate is (RATE if one else none)
+    np.nan in pair; rate in (None, np.nan); type(table) is set
+    view.base; view[1:].base; table["tied"][0].base; getattr(view, "base", None); view.flags.owndata
+"""
+NOT_ASKING = """
+    RATE is None; RATE is True; rate is MISSING; rate is Defaults.mode; rate is np.nan; rate is name; one is one
+    rate is none; slotted.rate is rate; view is abs(view); table["tied"][0] is view; type(rate) is type(nan)
+    rate.__class__ is nan.__class__; (rate if one else nan) is None; rate == RATE; rate in (RATE, NAME)
+    isinstance(rate, set), np.nan; slotted.base; table["base"]; print("base"); getattr(slotted, "base")
+"""
 
 
-@pytest.mark.parametrize(
-    ("body", "is_asked"),
-    [
-        *[(body, True) for body in ("a is np.nan", "math.inf is not a.clip", "a is RATE", "a[0] is Defaults.rate")],
-        *[(body, True) for body in ("a is NAME", "np.nan in a", "a in (None, np.nan)", "type(a) is set")],
-        *[(body, False) for body in ("RATE is None", "RATE is True", "Defaults.rate is MISSING", "a is Defaults.mode")],
-        *[(body, False) for body in ("a is MISSING", "a == RATE", "a in (RATE, NAME)", "isinstance(a, set), np.nan")],
-    ],
-)
-def test_only_the_identity_of_a_value_is_refused(body, is_asked):
-    assert bool(identity.asked_by(eval(f"lambda a: ({body})").__code__, NAMES, is_users=True)) == is_asked
+def expressions(text):
+    return [each for line in text.strip().splitlines() for each in line.strip().split("; ")]
+
+
+@pytest.mark.parametrize("body", expressions(ASKING) + expressions(NOT_ASKING))
+def test_only_what_a_copy_answers_otherwise_is_refused(body):
+    suspended = eval(f"lambda {', '.join(LOCALS)}: (yield ({body}))", NAMES)(**LOCALS)
+    questions = operands.questions_of(suspended.gi_code, NAMES, is_users=True)
+    assert any(each.may_differ(suspended.gi_frame) for each in questions) == (body in expressions(ASKING))
 
 
 @pytest.mark.slow
-def test_a_default_is_the_very_number_that_it_was_given(farm):
-    def function(a, fill=np.nan):
+def test_a_trace_gets_this_processs_answer_about_identity_and_memory(farm):
+    def with_a_default(a, fill=np.nan):
         return a * (1 + (fill is np.nan))
 
-    assert farm.compile_all(function, (x,))(x)[0] == 2
+    rate = float("0.5")
+
+    def with_locals(a, rates=(None, rate)):
+        for each in rates:  # Only the second round compares numbers.
+            a = a * (1 + (each is rate))
+        return a
+
+    whole, slotted = np.arange(8.0), Slotted()
+    view = whole[2:4]
+    many_names = "".join(f"0 > a.ndim and a.name{number}, " for number in range(300))  # `base` gets a large number.
+    asking = [with_a_default, with_locals, lambda a: a * view.base.sum(), lambda a: a * (1 + (whole.base is None))]
+    asking.append(eval(f"lambda a: ({many_names} a * view.base.size)[-1]", {"view": view}))
+    harmless = [lambda a: a * slotted.base + view.sum(), lambda a, b=None: a * (1 + (a is b)) + (rate is slotted.rate)]
+    for function, compiled in zip(asking + harmless, farm.compile_all(asking + harmless, (x,)), strict=True):
+        identical(compiled(x), jax.jit(function)(x))
+        assert (compiled.reports[0].code == "process_dependent") == (function in asking)
 
 
 @pytest.mark.parametrize(("is_frozen", "text"), [(False, "{3, 1, 2}"), (True, "frozenset({3, 1, 2})")])
@@ -131,3 +165,37 @@ def test_a_library_iterates_a_set_in_this_processs_order(box):
     assert box.run(PYTHONHASHSEED="random").stdout.splitlines() == [missed, *[refused] * 3]
     for seed, expected in ("1", missed), ("1", hit), ("2", missed):
         assert box.run(PYTHONHASHSEED=seed).stdout.splitlines() == [hit, *[expected] * 3]
+
+
+HOLDER = """
+import jax.numpy as jnp
+NAMES, GROUPS, ONE = set("abcdefg"), {"all": set("abcdefg")}, {"all": {"a"}, "sizes": {3, 1, 2}}
+class Packer:
+    names = frozenset("abcdefg")
+    def pack(self, d): return jnp.stack([d[name] for name in self.names])
+def in_a_class(d): return Packer().pack(d)
+def in_a_table(d): return jnp.stack([d[name] for name in GROUPS["all"]])
+def in_a_default(d, names=frozenset("abcdefg")): return jnp.stack([d[name] for name in names])
+def in_a_module(d):
+    import lib
+    return jnp.stack([d[name] for name in lib.NAMES])
+LAYERS = {jnp.sin, jnp.cos, jnp.tanh, lambda a: a * 2}
+def of_objects(d): return jnp.stack([layer(d["a"]) for layer in LAYERS])
+def steady(d): return jnp.stack([d[name] * size for name in ONE["all"] for size in ONE["sizes"]])
+"""
+
+
+def test_a_set_that_a_library_holds_at_any_depth_is_iterated_in_this_processs_order(box):
+    install(box.home / "site-packages", "lib", "1", HOLDER)
+    box.script("""
+        sys.path.append(os.path.abspath("site-packages"))
+        import lib
+        d = {name: np.float32(ord(name)) for name in "abcdefg"}
+        functions = [lib.steady, lib.in_a_class, lib.in_a_table, lib.in_a_default, lib.in_a_module, lib.of_objects]
+        for function, compiled in zip(functions, cf.compile_all(functions, (d,), workers=1)):
+            identical(compiled(d), jax.jit(function)(d))
+            print(compiled.reports[0].code in ("hash_seed", "process_dependent"))
+    """)
+    assert box.run(PYTHONHASHSEED="random").stdout.split() == ["False", *["True"] * 5]
+    for seed in "12":
+        assert box.run(PYTHONHASHSEED=seed).stdout.split() == [*["False"] * 5, "True"]

@@ -36,7 +36,7 @@ SETS: dict[type, str] = {
     makers.OrderedFrozenSet: "frozenset",
 }
 # Python makes and merges objects of these types as it likes, so their identity means nothing.
-_WITHOUT_IDENTITY = (
+WITHOUT_IDENTITY = (
     *(tuple, frozenset, range, slice, np.dtype, np.generic),
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.GenericAlias, types.UnionType),
 )
@@ -317,7 +317,7 @@ class Graph:
             arguments = arguments[:2]
         elif objects.is_value(value):
             arguments = _without_set_order(arguments)
-        is_value = isinstance(value, _WITHOUT_IDENTITY) or objects.is_value(value) or type(value).__module__ == "typing"
+        is_value = isinstance(value, WITHOUT_IDENTITY) or objects.is_value(value) or type(value).__module__ == "typing"
         node.tracked = not is_value or (isinstance(value, tuple) and bool(recipes.attributes(value)))
         node.add("recipe", maker, arguments, state, setter, tuple(items or ()), tuple(pairs or ()))
         kind = type(value)

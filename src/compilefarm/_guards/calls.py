@@ -11,7 +11,7 @@ from .. import _libraries as libraries
 from .._fingerprint import packages, recipes
 from .._fingerprint.graph import DOCS, FILES, LINES, MODULES, ORDER, REDUCERS
 from .._reasons import Code, Reason
-from . import identity, order
+from . import order
 from .callers import place_of
 
 _SYSTEM = f"{os.name}."
@@ -121,5 +121,4 @@ def objection_to(code: types.CodeType, namespace: dict[str, Any], home: str | No
     if asks := words & _ABOUT_MEMORY_OR_STACK:
         return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` uses {min(asks)}")
     deed = order.installed_dependence(code, namespace) if home else order.process_dependence(code, namespace)
-    deed = deed or identity.asked_by(code, namespace, is_users=not home)
     return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` {deed}") if deed else None

@@ -48,6 +48,7 @@ class Flow:
         # The depth of the stack before each instruction. Only differences along a path mean anything.
         self._depths: dict[int, int] = {}
         places = {step.offset: at for at, step in reversed(list(enumerate(self.steps)))}
+        self._joins = {places[step.value] for step in self.steps if step.jump_effect is not None}
         waiting = [(at, 0) for at in reversed(range(len(self.steps)))]
         while waiting:
             at, depth = waiting.pop()
@@ -77,6 +78,19 @@ class Flow:
             elif not self._takes_nothing(later) and (self._depth_after(later) <= slot or before == slot):
                 return later
         return None
+
+    def givers(self, at: int, count: int) -> list[int | None]:
+        """The instructions that leave the top values that this one finds, lowest first. None where branches join."""
+        slots, found = range(self._depths[at] - count + 1, self._depths[at] + 1), list[int | None]()
+        for slot in slots:
+            earlier = (each for each in reversed(range(at)) if self.steps[each].op not in _IDLE)
+            giver = next((each for each in earlier if self._depth_after(each) <= slot), None)
+            found.append(None if giver is None or giver + 1 in self._joins else giver)
+        return found
+
+    def start_of(self, at: int) -> int:
+        """The offset at which an instruction starts, with the prefixes that a large argument needs."""
+        return self.start_of(at - 1) if self.steps[at - 1].op == "EXTENDED_ARG" else self.steps[at].offset
 
     def _takes_nothing(self, at: int) -> bool:
         op, value = self.steps[at][:2]

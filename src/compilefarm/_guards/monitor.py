@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -45,6 +45,7 @@ class Monitor:
         self.notable, self._notable_functions = notable, set(notable.values())
         self._harmless: set[Any] = set()
         self._on_return: dict[CodeType, Callable[[Any], None]] = {}
+        self._before: dict[int, tuple[CodeType, Callable[[FrameType], None], Container[int]]] = {}  # By the code's id.
         if sys.version_info >= (3, 12):
             # It stays on, because each switch makes Python throw away all that it has specialised.
             self._tool = next(tool for tool in (4, 3, 5, 2, 1, 0) if sys.monitoring.get_tool(tool) is None)
@@ -53,6 +54,7 @@ class Monitor:
             sys.monitoring.register_callback(self._tool, events.PY_START, self._started)
             sys.monitoring.register_callback(self._tool, events.CALL, self._called)
             sys.monitoring.register_callback(self._tool, events.PY_RETURN, self._returned)
+            sys.monitoring.register_callback(self._tool, events.INSTRUCTION, self._stepped)
             sys.monitoring.set_events(self._tool, events.PY_START)
         else:
             self._watches: dict[int, bool] = {}  # Whether each code object's calls are watched, by its id.
@@ -77,6 +79,19 @@ class Monitor:
         finally:
             self._is_watching = False
             self._switch(False)
+
+    def before(self, code: CodeType, offsets: Container[int], listener: Callable[[FrameType], None]) -> None:
+        """From now on, tell the listener each time that one of these instructions is about to run."""
+        self._before[id(code)] = code, listener, offsets
+        if sys.version_info >= (3, 12):
+            self._add_event(code, sys.monitoring.events.INSTRUCTION)
+
+    def _is_listened_to(self, frame: FrameType) -> bool:
+        """Tells the listener, if the instruction that is about to run has one."""
+        _, listener, offsets = self._before[id(frame.f_code)]
+        if frame.f_lasti in offsets and self._is_watching and not self.thread.pauses:
+            listener(frame)
+        return frame.f_lasti in offsets
 
     def _judge(self, frame: FrameType, function: Any) -> None:
         is_bound = type(function) is BuiltinFunctionType and not isinstance(function.__self__, ModuleType)
@@ -104,6 +119,9 @@ class Monitor:
             if self._on_start(code, sys._getframe(1).f_globals):
                 self._add_event(code, sys.monitoring.events.CALL)
             return sys.monitoring.DISABLE
+
+        def _stepped(self, code: CodeType, offset: int) -> Any:
+            return None if self._is_listened_to(sys._getframe(1)) else sys.monitoring.DISABLE
 
         def _called(self, code: CodeType, offset: int, function: Any, first: Any) -> None:
             if function is map or function is iter:  # They call their first argument, with no event.
@@ -138,11 +156,13 @@ class Monitor:
             if not is_watched and sys.getprofile() is None:
                 return None
             sys.setprofile(self._profile if is_watched else None)
-            frame.f_trace_lines = False
+            frame.f_trace_lines, frame.f_trace_opcodes = False, id(code) in self._before
             return self._left
 
         def _left(self, frame: FrameType, event: str, argument: Any) -> None:
-            if event == "return":
+            if event == "opcode":
+                self._is_listened_to(frame)
+            elif event == "return":
                 self._returned(frame.f_code, 0, argument)
                 sys.setprofile(self._profile if frame.f_back and self._watches.get(id(frame.f_back.f_code)) else None)
 

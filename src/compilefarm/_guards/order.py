@@ -39,7 +39,7 @@ def process_dependence(code: CodeType, namespace: dict[str, Any]) -> str | None:
         is_named = name in code.co_names and name not in namespace and code.co_name not in _FOR_PYTHONS_OWN_USE
         if is_named and any(step.op in loads and step.value == name for step in Flow(code).steps):
             return f"calls {name.strip('_')}()"
-    return ITERATES_A_SET if _iterates_a_set(code) else None
+    return ITERATES_A_SET if iterates_a_new_set(code) else None
 
 
 def installed_dependence(code: CodeType, namespace: dict[str, Any]) -> str | None:
@@ -64,15 +64,16 @@ def installed_dependence(code: CodeType, namespace: dict[str, Any]) -> str | Non
     return None
 
 
-def may_follow_the_hash_seed(code: CodeType, namespace: dict[str, Any]) -> bool:
-    """For installed code, whose own sets were also made under a worker's seed."""
-    sets = {name for name in code.co_names if type(namespace.get(name)) in (set, frozenset)}
-    if sets := {name for name in sets if _is_a_set(frozenset(namespace[name]))}:
-        flow = Flow(code)
-        loads = [at for at, (op, name, *_) in enumerate(flow.steps) if op == "LOAD_GLOBAL" and name in sets]
-        if any(_is_seen(flow, at, set()) for at in loads):
-            return True
-    return bool(_iterates_a_set(code))
+def iterates_a_global(code: CodeType, name: str) -> bool:
+    """Whether the order of the set that this global holds can be seen."""
+    flow = Flow(code)
+    return any(_is_seen(flow, at, set()) for at, step in enumerate(flow.steps) if step[:2] == ("LOAD_GLOBAL", name))
+
+
+def has_an_unsteady_order(value: Any) -> bool:
+    """Whether this is a set that another process may iterate otherwise."""
+    is_a_set = issubclass(type(value), set | frozenset)
+    return is_a_set and len(value) > 1 and not all(type(item) in _NUMBERS for item in value)
 
 
 def may_be_iterated(code: CodeType, offset: int) -> bool:
@@ -82,7 +83,7 @@ def may_be_iterated(code: CodeType, offset: int) -> bool:
 
 
 @by_identity
-def _iterates_a_set(code: CodeType) -> bool:
+def iterates_a_new_set(code: CodeType) -> bool:
     is_named = not {"set", "frozenset", "keys", "items", *_MAKES_A_SET}.isdisjoint(code.co_names)
     is_written = dis.opmap["BUILD_SET"] in code.co_code[::2] or any(map(_is_a_set, code.co_consts))
     if code.co_name == "<setcomp>" or not (is_named or is_written):
@@ -93,9 +94,7 @@ def _iterates_a_set(code: CodeType) -> bool:
 
 def _is_a_set(constant: Any) -> bool:
     """On Python 3.11 a comprehension is a function of its own."""
-    if type(constant) is frozenset:
-        return not all(type(item) in _NUMBERS for item in constant)
-    return type(constant) is CodeType and constant.co_name == "<setcomp>"
+    return constant.co_name == "<setcomp>" if type(constant) is CodeType else has_an_unsteady_order(constant)
 
 
 def _new_sets(flow: Flow) -> Iterator[int | None]:

@@ -20,7 +20,7 @@ from .._files import working_folder
 from .._fingerprint import makers, packages
 from .._fingerprint.walk import Fingerprint
 from .._reasons import Code, Fallback, Reason
-from . import callers, calls, confinement, monitor, order, proxies
+from . import callers, calls, confinement, monitor, operands, order, proxies
 from .callers import frames
 from .guard import UNREADABLE, Guard
 from .outside import QUERIES, observe
@@ -148,6 +148,11 @@ class Recorder:
                         self._stop(Reason(Code.UNREPEATABLE, f"tracing may call {name}", "a partial"))
                 with self._monitor.watching(on_return):
                     yield
+                for holder, is_by_address in self.state.iterated.items():
+                    if is_by_address:
+                        deed = f"tracing may iterate over a set of objects in {holder}"
+                        self._object(Reason(Code.PROCESS_DEPENDENT, deed), holder.module)
+                    self._note_hash_seed(f"code that reads {holder}")
             except BaseException:  # JAX, or the user's code, may have turned `Stopped` into another error.
                 if not self.objection:
                     raise
@@ -247,14 +252,25 @@ class Recorder:
                 asked = self._asked_by_installed_code if home else self._asked_by_users_code
                 asked.update(calls.topics_asked_for(code, home))
                 if objection := calls.objection_to(code, namespace, home):
-                    self.objection, self.is_spoilt = self.objection or objection, self.is_spoilt or bool(home)
-            is_ordered_by_seed = (
-                home and not libraries.is_reviewed(home) and order.may_follow_the_hash_seed(code, namespace)
-            )
+                    self._object(objection, home)
+            is_judged = not home or not libraries.is_reviewed(home)
+            if is_judged and (questions := list(operands.questions_of(code, namespace, is_users=not home))):
+                listener = functools.partial(self._note_question, questions, home)
+                self._monitor.before(code, {question.offset for question in questions}, listener)
+            is_ordered_by_seed = home and is_judged and order.iterates_a_new_set(code)
         if is_ordered_by_seed:
             self._note_hash_seed(f"`{home}.{code.co_qualname}`")
         self._note_packages([home] if home else [])
         return True
+
+    def _object(self, reason: Reason, home: str | None) -> None:
+        self.objection, self.is_spoilt = self.objection or reason, self.is_spoilt or bool(home)
+
+    def _note_question(self, questions: list[operands.Question], home: str | None, frame: FrameType) -> None:
+        with self._unwatched():
+            for offset, deed, may_differ in questions:
+                if offset == frame.f_lasti and may_differ(frame):
+                    self._object(Reason(Code.PROCESS_DEPENDENT, f"`{frame.f_code.co_qualname}` {deed}"), home)
 
     def _note_call(self, frame: FrameType, function: Any) -> bool:
         """Says whether any call of this is harmless."""

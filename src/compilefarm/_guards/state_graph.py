@@ -28,6 +28,7 @@ from .._jax import objects
 from .._process import raw_environment
 from .._unmocked import os
 from .guard import UNREADABLE
+from .order import has_an_unsteady_order
 from .outlines import Outliner
 
 # Where packages are installed differs between machines.
@@ -46,6 +47,7 @@ class Reading(NamedTuple):
     keys: dict[str, list[Any]] = {}  # noqa: RUF012  (For a registry's entry, the objects in its key.)
     classes: tuple[type, ...] = ()  # The installed ones that it holds. Their members have guards of their own.
     has_a_secret: bool = False  # It holds the value of an environment variable.
+    sets: tuple[Any, ...] = ()  # Those that it holds whose order differs by process. The digest leaves that order out.
 
     def __str__(self) -> str:
         return "\n".join([self.digest, *map("\t".join, sorted(self.entries.items()))]) if self.entries else self.digest
@@ -79,6 +81,8 @@ class StateGraph(Graph):
         self._entries: dict[int, Table] = {}  # By the id of a table's node.
         self._secrets = {ATOMS[str](value) for value in _long_variables()}
         self._with_a_secret: set[int] = set()  # By the ids of nodes.
+        self._sets: dict[int, Any] = {}  # Likewise.
+        self._pythons_sets: set[int] = set()  # The ids of those such as `__protocol_attrs__`, which are only searched.
         self.package = package
 
     def watch(self, holder: Any) -> None:
@@ -121,7 +125,9 @@ class StateGraph(Graph):
         return Table(self._pairs(value), True) if is_memo and isinstance(value, (dict, *_WEAK_TABLES)) else value
 
     def members(self, items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-        return {name: self.member(name, value) for name, value in list(items) if name not in self._ignored}
+        found = {name: self.member(name, value) for name, value in list(items) if name not in self._ignored}
+        self._pythons_sets.update(id(held) for name, held in found.items() if type(name) is str and name[:2] == "__")
+        return found
 
     def read(self, value: Any, namespace: Any = None) -> Reading:
         """An object with no state is known by the variable of `namespace` that holds it."""
@@ -152,11 +158,13 @@ class StateGraph(Graph):
                         label = f"{path}/{tables} {walk(key, '//')}"
                         entries[label] = walk(held, label)
                         if not table.is_memo:
-                            keys[label] = _objects_in(key)
+                            keys[label] = objects_in(key)
             return hasher.hexdigest()
 
         try:
-            return Reading(walk(value, ""), entries, keys, tuple(classes), not met.isdisjoint(self._with_a_secret))
+            found = walk(value, ""), entries, keys, tuple(classes)
+            sets = tuple(held for node, held in self._sets.items() if node in met)
+            return Reading(*found, not met.isdisjoint(self._with_a_secret), sets)
         except Exception as error:  # Describing an object runs its own pickling code.
             log_ignored(f"fingerprinting the state of {self.package}")
             return Reading(f"{UNREADABLE} {type(error).__name__}")
@@ -180,7 +188,7 @@ class StateGraph(Graph):
             node.add("module", packages.installed_home(packages.namespace(value)))
         elif kind is functools._lru_cache_wrapper and not libraries.is_core(str(value.__module__)):
             self.watch(value)
-            pairs = [pair for pair in recipes.held_by(value) if not _objects_in(pair[0])]
+            pairs = [pair for pair in recipes.held_by(value) if not objects_in(pair[0])]
             node.add("lru_cache", value.__wrapped__, Table(pairs, True))
         elif issubclass(kind, enum.Enum):
             self.watch(attributes := recipes.attributes(value))
@@ -193,6 +201,8 @@ class StateGraph(Graph):
             node.add(recipes.type_name(kind))
         else:
             self._anything_else(node, value)
+        if not self._is_reviewed and id(value) not in self._pythons_sets and has_an_unsteady_order(value):
+            self._sets[id(node)] = value
         if not self._secrets.isdisjoint(node.content):
             self._with_a_secret.add(id(node))
         node.content = [_INSTALL_FOLDER.sub(b"", piece) if b"/" in piece else piece for piece in node.content]
@@ -248,11 +258,11 @@ class StateGraph(Graph):
     def _table(self, node: Node, table: Table) -> None:
         apart, kept = list[Any](), list[Any]()
         for pair in table.pairs:
-            is_apart = table.is_memo or (self._is_reviewed and _objects_in(pair[0]))
+            is_apart = table.is_memo or (self._is_reviewed and objects_in(pair[0]))
             (apart if is_apart else kept).append(pair)
         node.add_items((key, self.member(key, value)) for key, value in kept)
         if table.is_memo:  # A worker's key that holds an object matches none of the caller's.
-            apart = [pair for pair in apart if not _objects_in(pair[0])]
+            apart = [pair for pair in apart if not objects_in(pair[0])]
         self._entries[id(node)] = Table(apart, table.is_memo)
 
     def _instance(self, node: Node, value: Any) -> None:
@@ -297,10 +307,10 @@ def _is_a_cached_property(kind: type, name: Any) -> bool:
     return any(type(vars(base).get(name)) is functools.cached_property for base in kind.__mro__)
 
 
-def _objects_in(key: Any) -> list[Any]:
+def objects_in(key: Any) -> list[Any]:
     """Those that are equal only to themselves."""
     if isinstance(key, tuple | list):
-        return [found for item in key for found in _objects_in(item)]
+        return [found for item in key for found in objects_in(item)]
     return [] if type(key) in ATOMS or isinstance(key, enum.Enum | np.dtype) or type(key) is object else [key]
 
 

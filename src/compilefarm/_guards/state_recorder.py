@@ -13,10 +13,10 @@ from .._digest import digest
 from .._fingerprint import bytecode, packages, recipes
 from .._fingerprint.bytecode import Import
 from .._reasons import Code, Fallback
-from . import state
+from . import order, state
 from .guard import UNREADABLE, Guard, Page
 from .state import CODE, DATA, View
-from .state_graph import Reading
+from .state_graph import Reading, objects_in
 
 _Subject = tuple[str, str]  # With its kind.
 
@@ -33,6 +33,9 @@ class StateRecorder:
         self.recorded: dict[_Subject, str] = {}
         self._unpaged: dict[_Subject, str] = {}
         self._has_a_secret = False
+        self._sets: dict[_Subject, tuple[Any, ...]] = {}
+        # The variables through which code could iterate over a set, and whether its items are hashed by address.
+        self.iterated: dict[Guard, bool] = {}
         self._postponed: set[_Subject] = set()
         self._names: set[str] = set()  # All that any code has mentioned.
         self._new_names: set[str] = set()
@@ -58,6 +61,8 @@ class StateRecorder:
                 self._want(home, list(members))
             elif _fills_a_cache(code, use.root) and type(members.get(use.root)) is dict:
                 self._want(home, [use.root], "memo table")
+            elif type(members.get(use.root)) in (set, frozenset) and not libraries.is_reviewed(home):
+                self._want(home, [use.root], shows_order=order.iterates_a_global(code, use.root))
             else:
                 self._follow(home, (use.root, *use.attributes), words)
                 if use.root not in members and not libraries.is_reviewed(home):
@@ -112,7 +117,9 @@ class StateRecorder:
                 if is_new and recipes.is_python_class(base) and (name := packages.installed_name(base)):
                     self._want(name[0], [part], path=name[1])
 
-    def _want(self, module: str, names: Iterable[str], kind: str = "state", path: str = "") -> None:
+    def _want(
+        self, module: str, names: Iterable[str], kind: str = "state", path: str = "", shows_order: bool = True
+    ) -> None:
         members = state.namespace(module, path)
         if members is None or libraries.is_machinery(module) or packages.is_trusted(module):
             return
@@ -130,6 +137,8 @@ class StateRecorder:
                     self._note_class(value if isinstance(value := members[name], type) else type(value))
                 for cls in classes:
                     self._note_class(cls, (DATA,))
+            if shows_order and (sets := self._sets.get(subject)):
+                self.iterated[Guard(*subject, "")] = bool(objects_in(list(map(list, sets))))
 
     def _look_ahead(self, module: str) -> None:
         """Read a module's data at once. By the time that some of it is named, it may be a stack in mid-use."""
@@ -141,6 +150,7 @@ class StateRecorder:
         reading = self.view.read(*subject) or state.ABSENT
         self.recorded[subject] = self._unpaged[subject] = str(reading)
         self._has_a_secret |= reading.has_a_secret
+        self._sets[subject] = reading.sets
         return reading
 
     def _record_once(self, subject: _Subject) -> None:
