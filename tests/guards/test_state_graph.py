@@ -1,6 +1,8 @@
 """Installed state is read whole: any change shows, at any depth, and equal values read alike."""
 
 import copy
+import inspect
+import reprlib
 import types
 
 import numpy as np
@@ -46,6 +48,16 @@ def test_a_change_at_any_depth_shows(holders, leaf):
     assert before == str(graph().read(copy.deepcopy(value))) and watching.is_current()
     change(innermost)
     assert before != str(graph().read(value)) and not watching.is_current()
+
+
+def test_reading_an_installed_function_does_not_look_like_a_change_to_it():
+    function = types.FunctionType(reprlib.recursive_repr.__code__, vars(reprlib), None, ("...",))
+    outliner, watching = Outliner(), graph()
+    outliner.of(function), outliner.remember(), watching.read(function)
+    assert watching.is_current()
+    assert not inspect.get_annotations(function) and outliner.is_current()
+    function.__defaults__ = ("etc.",)
+    assert not outliner.is_current() and not watching.is_current()
 
 
 def test_what_has_no_fingerprint_is_unreadable():

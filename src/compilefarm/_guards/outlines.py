@@ -17,6 +17,7 @@ from .._jax import objects, rules
 CONSTANTS = frozenset([type(None), bool, int, float, complex, str, type(...)])
 _WRAPPERS = frozenset([functools.partial, MethodType, property, staticmethod, classmethod, tuple])
 _DEPTH = 4
+_DEFINITION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 _HOMES = re.compile(r"([\w.]+):[\w.<>]+:\d")
 
 
@@ -46,6 +47,8 @@ class Outliner:
         self._made: dict[int, tuple[str, Any]] = {}
         self._distinct, self._contents = dict[int, Any](), list[Any]()
         self._lookups = _Lookups()
+        # A function's dict and annotations appear when they are first asked for, so it is not watched whole.
+        self._functions, self._definitions = dict[FunctionType, None](), list[Any]()
 
     def remember(self) -> None:
         """Call this after making outlines, before anything can change."""
@@ -55,7 +58,8 @@ class Outliner:
 
     def is_current(self) -> bool:
         try:
-            return self._lookups.are_current() and gc.get_referents(*self._distinct.values()) == self._contents
+            is_same = self._lookups.are_current() and list(map(_DEFINITION, self._functions)) == self._definitions
+            return is_same and gc.get_referents(*self._distinct.values()) == self._contents
         except (TypeError, ValueError):  # Comparing an array with what it replaced.
             return False
 
@@ -108,12 +112,14 @@ class Outliner:
 
     def _function(self, function: FunctionType, depth: int) -> str:
         """It goes by where its code is from, since `functools.wraps` disguises a patch."""
-        code = function.__code__
-        self.watched.append(function)
+        code, defaults, keywords = definition = _DEFINITION(function)
+        if function not in self._functions:
+            self._functions[function] = None
+            self._definitions.append(definition)
         text = f"{function.__globals__.get('__name__')}:{code.co_qualname}:{code.co_firstlineno}"
-        if defaults := function.__defaults__:
+        if defaults:
             text += self._constants(defaults)
-        if keywords := function.__kwdefaults__:
+        if keywords:
             self.watched.append(keywords)
             text += self._constants(keywords.values())
         if depth and function.__closure__:

@@ -89,6 +89,11 @@ class StateGraph(Graph):
         self._watched.append(holder)
         self._contents += gc.get_referents(holder)
 
+    def _watch_with_attributes(self, holder: Any) -> None:
+        """Python makes an object's dict when it is first asked for, which would otherwise look like a change."""
+        self.watch(recipes.attributes(holder))
+        self.watch(holder)
+
     def watch_namespace(self, members: Any) -> None:
         if id(members) not in self._namespaces:
             self._namespaces.add(id(members))
@@ -217,8 +222,7 @@ class StateGraph(Graph):
         if issubclass(kind, _HIDDEN) or kind is types.FunctionType or issubclass(kind, type):
             self._hidden[id(value)] = value
         elif kind is not tuple and kind not in ATOMS:
-            self.watch(value)
-            self.watch(recipes.attributes(value))
+            self._watch_with_attributes(value)
         if objects.is_jit(value):
             node.add("jit", *objects.parts_of(value)[:2])
         elif name and kind is not types.FunctionType:
@@ -229,19 +233,16 @@ class StateGraph(Graph):
     def _installed_function(self, node: Node, function: types.FunctionType, home: str) -> None:
         """It goes by where its code is from, since `functools.wraps` disguises a patch."""
         code = function.__code__
-        self.watch(function)
+        self._watch_with_attributes(function)
         node.add("function", home, code.co_qualname, code.co_firstlineno)
         if not libraries.is_reviewed(home):  # An import hook may have rewritten it.
             node.add(code_digest(code))
         if libraries.is_core(home) and not function.__closure__:
             return
         held = dict(zip(code.co_freevars, map(self._contents_of, function.__closure__ or ()), strict=True))
-        for extras in function.__kwdefaults__, vars(function):
-            if extras is not None:
-                self.watch(extras)
-                held |= extras
+        self.watch(keywords := function.__kwdefaults__ or {})
         node.add(function.__defaults__)
-        node.add_items(self.members(held.items()).items())
+        node.add_items(self.members((held | keywords | vars(function)).items()).items())
 
     def _in_order(self, items: Iterable[Any]) -> tuple[Any, ...]:
         """A set's, in an order that follows neither addresses nor the hash seed."""

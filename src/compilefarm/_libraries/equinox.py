@@ -12,7 +12,8 @@ from .rules import Rules, State
 
 RULES = Rules(
     reviewed="equinox diffrax lineax optimistix jaxtyping wadler_lindig",
-    bookkeeping={"equinox": "_currently_initialising _has_dataclass_init"},
+    # The last two only repeat what each class's definition says.
+    bookkeeping={"equinox": "_currently_initialising _has_dataclass_init _module_info"},
     carried=(
         State("equinox._errors", "EQX_ON_ERROR"),
         State("equinox._errors", "EQX_ON_ERROR_BREAKPOINT_FRAMES"),
