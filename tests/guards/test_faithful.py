@@ -199,3 +199,20 @@ def test_a_set_that_a_library_holds_at_any_depth_is_iterated_in_this_processs_or
     assert box.run(PYTHONHASHSEED="random").stdout.split() == ["False", *["True"] * 5]
     for seed in "12":
         assert box.run(PYTHONHASHSEED=seed).stdout.split() == [*["False"] * 5, "True"]
+
+
+def test_a_trace_that_asks_about_an_output_stream_is_run_here(box):
+    box.script("""
+        sys.stdout.reconfigure(encoding="latin-1")
+        compiled = cf.compile_all(lambda a: a * len(sys.stdout.encoding), (x,))
+        assert compiled(x)[0] == len("latin-1") and "`encoding`" in compiled.reports[0].reason
+    """).run()
+
+
+@pytest.mark.slow
+def test_an_array_that_a_trace_freezes_is_frozen_here(farm):
+    table = np.arange(3.0)
+    for route in "worker", "cached":
+        table.setflags(write=True)
+        went(farm.compile_all(lambda a: (table.setflags(write=False), a * table.sum()), (x,)), route)
+        assert not table.flags.writeable

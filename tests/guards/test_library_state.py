@@ -3,6 +3,8 @@
 import pytest
 from clusters import install
 
+from compilefarm._guards import tables
+
 # The library's source, in which `gain()` gives 1, and what the program does to make it give 2.
 CONFIGURED = {
     "a deep setting": ("C = {'a': [{'b': [{'c': [1]}]}]}\ndef gain(): return C['a'][0]['b'][0]['c'][0]", "lib.C['a'][0]['b'][0]['c'][0] = 2"),
@@ -14,6 +16,10 @@ CONFIGURED = {
     "a memo table": (
         "_cache = {}\ndef gain():\n if 0 not in _cache: _cache[0] = 1\n return _cache[0]",
         "lib._cache[0] = 2",
+    ),
+    "NumPy's style for polynomials": (
+        "import numpy as np\ndef gain(): return 1 + str(np.polynomial.Polynomial([1, 2, 3])).isascii()",
+        "np.polynomial.set_default_printstyle('ascii')",
     ),
     "a data file": ("def gain(): return int(open(__file__ + '.k').read())", "open(lib.__file__ + '.k', 'w').write('2')"),
     "a builtin": ("def gain(): return abs(1)", "import builtins; builtins.abs = lambda v, old=abs: 2 if v is 1 else old(v)"),
@@ -62,3 +68,42 @@ def test_what_tracing_imports_is_imported_on_a_hit(box):
         assert "plugin" in sys.modules
     """)
     box.run("worker"), box.run("cached")
+
+
+MEMOISING = [
+    "def f(n):\n if n not in cache: cache[n] = n * 2\n return cache[n]",
+    "def f(n, m):\n key = n, 'tag', m\n found = cache.get(key)\n if not found: found = cache[key] = n * m\n return found",
+    "def f(n, *rest):\n try: return cache[n, rest]\n except KeyError: return cache.setdefault((n, rest), n * len(rest))",
+]
+NOT_MEMOISING = [
+    "def f(n): return cache.get(n, 1)",
+    "def f(n): return cache.setdefault(n, len(cache))",
+    "def f(n): return cache.setdefault(n, cache.get(n - 1, 0) + 1)",
+    "def f(n):\n cache[n] = min(cache) if cache else 1",
+    "def f(n, seed): return cache.setdefault(n, n * seed)",
+    "def f(a): return cache.setdefault(a.size, a.sum())",
+    "def f(n):\n m, n = n, n // 2\n return cache.setdefault(n, m)",
+    "def f(n):\n other[n] = cache",
+]
+
+
+@pytest.mark.parametrize("source", MEMOISING + NOT_MEMOISING)
+def test_a_dict_is_a_memo_table_only_if_its_key_decides_its_entry(source):
+    exec(source, names := {})
+    assert tables.memoises_in(names["f"].__code__, "cache") == (source in MEMOISING)
+
+
+def test_a_table_that_is_only_named_as_a_cache_is_read_and_written_here(box):
+    install(
+        box.home / "site-packages",
+        "lib",
+        "1",
+        "_cache = {}\ndef number(word): return _cache.setdefault(word, len(_cache))",
+    )
+    box.script("""
+        sys.path.append(os.path.abspath("site-packages"))
+        import lib
+        earlier = list(map(lib.number, sys.argv[1:]))
+        assert cf.jit(lambda a: a * lib.number("cat"))(x)[0] == len(earlier) == lib._cache["cat"]
+    """)
+    box.run(), box.run("dog", "hen")

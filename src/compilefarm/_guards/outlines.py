@@ -84,12 +84,13 @@ class Outliner:
             self._made[id(value)] = self._holder(value, kind, depth - 1) if kind is not tuple else "tuple", value
         return self._made[id(value)][0]
 
-    def member(self, namespace: dict[str, Any], name: str) -> str:
-        """A private variable that holds a number or None is JAX's own business, and is left out."""
+    def member(self, package: str, namespace: dict[str, Any], name: str) -> str:
+        """A private variable that holds a number is left out, as a counter or a flag. NumPy keeps settings in those."""
         value = self._lookups.get(namespace, name)
         if type(value) is FunctionType:
             return self._function(value, 0)
-        if value is None or (type(value) in CONSTANTS and name[0] == "_" and not name.isupper()):
+        is_private = name[0] == "_" and not name.isupper() and package != "numpy"
+        if value is None or (is_private and type(value) in CONSTANTS):
             return ""
         return str(value.name) if objects.is_primitive(value) else self.of(value)
 

@@ -51,10 +51,14 @@ class Listing(contextlib.closing):  # type: ignore[type-arg]
 
 
 class Stream:
-    def __init__(self, stream: Any, before: Callable[[], None]) -> None:
-        self._stream, self._before = stream, before
+    """`sys.stdout` or `sys.stderr`. It tells of each write, and of each question, such as for its encoding."""
+
+    def __init__(self, stream: Any, on_write: Callable[[], None], on_question: Callable[[str], None]) -> None:
+        self._stream, self._on_write, self._on_question = stream, on_write, on_question
 
     def __getattr__(self, name: str) -> Any:
         if name in ("write", "writelines", "buffer"):
-            self._before()
+            self._on_write()
+        elif name != "flush" and not name.startswith("__"):
+            self._on_question(name)
         return getattr(self._stream, name)

@@ -135,7 +135,7 @@ class Recorder:
             wrap(proxies.Arguments, "__getitem__", lambda *_: self._read("argv", ""))
             wrap(proxies.Arguments, "__iter__", lambda *_: self._read("argv", ""))
             for stream in "stdout", "stderr":
-                put(sys, stream, proxies.Stream(getattr(sys, stream), self._speak))
+                put(sys, stream, proxies.Stream(getattr(sys, stream), self._speak, self._ask_a_stream))
             self._variables_written: set[str] = set()
             self._folder, self._is_silent, self._recording = working_folder(), is_silent, True
             undo.callback(setattr, self, "_recording", False)
@@ -194,6 +194,10 @@ class Recorder:
             self.speaks = True
             if self._is_silent:
                 self._stop(Reason(Code.SPEAKS))
+
+    def _ask_a_stream(self, attribute: str) -> None:
+        if not self._thread.is_busy and not self._thread.pauses:
+            self._untracked(f"reads an output stream's `{attribute}`", sys._getframe(2), True)
 
     def _write_file(self, start: FrameType) -> None:
         """A hit would lose the file, so the trace gets a guard that never holds. Its answer serves this once."""

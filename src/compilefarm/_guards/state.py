@@ -101,14 +101,14 @@ class View:
         if cls:
             outliner.watched.append(members)
             names = [each for each in _members_of_class(cls, members, name) if each not in ignored]
-            found = {each: text for each in names if (text := outliner.member(members, each))}
+            found = {each: text for each in names if (text := outliner.member(package, members, each))}
             reading = Reading(digest(repr(found)))
         elif name in ignored:
             reading = ABSENT
         elif rules := outliner.rules_in(members, name):
-            reading = Reading(outliner.member(members, name), rules)
+            reading = Reading(outliner.member(package, members, name), rules)
         else:
-            reading = Reading(outliner.member(members, name))
+            reading = Reading(outliner.member(package, members, name))
         outliner.remember()
         return reading
 

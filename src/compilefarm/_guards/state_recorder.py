@@ -1,7 +1,6 @@
 """Notes, in a worker, which installed state the code that runs can read."""
 
 import contextlib
-import dis
 import importlib.util
 import sys
 import types
@@ -13,7 +12,7 @@ from .._digest import digest
 from .._fingerprint import bytecode, packages, recipes
 from .._fingerprint.bytecode import Import
 from .._reasons import Code, Fallback
-from . import order, state
+from . import order, state, tables
 from .guard import UNREADABLE, Guard, Page
 from .state import CODE, DATA, View
 from .state_graph import Reading, objects_in
@@ -59,7 +58,7 @@ class StateRecorder:
                 self._follow_import(members, use.root, use.attributes, words)
             elif use.root == "globals" and not libraries.is_core(home):
                 self._want(home, list(members))
-            elif _fills_a_cache(code, use.root) and type(members.get(use.root)) is dict:
+            elif libraries.is_named_as_a_cache(use.root) and tables.memoises_in(code, use.root):
                 self._want(home, [use.root], "memo table")
             elif type(members.get(use.root)) in (set, frozenset) and not libraries.is_reviewed(home):
                 self._want(home, [use.root], shows_order=order.iterates_a_global(code, use.root))
@@ -208,13 +207,6 @@ class StateRecorder:
         for module in self._entered:
             self._look_ahead(module)
         return [each for each, text in self.recorded.items() if str(self.view.read(*each) or state.ABSENT) != text]
-
-
-def _fills_a_cache(code: types.CodeType, name: str) -> bool:
-    """Whether code that names a table may be storing in it what it has failed to find there."""
-    return libraries.is_named_as_a_cache(name) and (
-        dis.opmap["STORE_SUBSCR"] in code.co_code[::2] or "setdefault" in code.co_names
-    )
 
 
 def _is_a_function(value: Any) -> bool:

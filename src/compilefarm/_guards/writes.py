@@ -7,6 +7,8 @@ import os
 import types
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._fingerprint import packages, recipes
 from .._fingerprint.bindings import ABSENT, Binding
 from .._process import raw_environment
@@ -40,6 +42,8 @@ def _parts(target: Any) -> dict[str, Any]:
     if issubclass(kind, types.ModuleType):
         return {}
     parts: dict[str, Any] = {"attributes": recipes.attributes(target) | recipes.slots(target)}
+    if issubclass(kind, np.ndarray):
+        parts["flags"] = {"WRITEABLE": target.flags.writeable}
     for base, name in (dict, "items"), (list, "list"), (set, "set"):
         if issubclass(kind, base):
             parts[name] = _copy_of(target) if base is dict else list(base.__iter__(target))
@@ -142,7 +146,9 @@ def _put(target: Any, kind: str, key: Any, value: Any) -> None:
         owner = type if kind == "class" else object
         owner.__delattr__(target, key) if value is ABSENT else owner.__setattr__(target, key, value)
         return
-    if kind == "items":
+    if kind == "flags":
+        holder = target.flags
+    elif kind == "items":
         holder = os.environ if target is None else target
     else:
         holder = target.owner if kind == "variable" else recipes.attributes(target)
