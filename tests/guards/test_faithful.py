@@ -62,14 +62,14 @@ LOCALS |= {"slotted": Slotted(), "table": {"rate": 1e-3, "tied": [BLOCK]}}
 ASKING = """
     nan is np.nan; math.inf is not view.sum(); rate is RATE; table["rate"] is Defaults.rate; name is NAME; rate is rate
     pair is pair; abs(rate) is abs(nan); (rate if one else none) is RATE; rate is (RATE if one else none)
-    np.nan in pair; rate in (None, np.nan); type(table) is set
+    rate is rate is rate; np.nan in pair; rate in (None, np.nan); type(table) is set
     view.base; view[1:].base; table["tied"][0].base; getattr(view, "base", None); view.flags.owndata
 """
 NOT_ASKING = """
     RATE is None; RATE is True; rate is MISSING; rate is Defaults.mode; rate is np.nan; rate is name; one is one
     rate is none; slotted.rate is rate; view is abs(view); table["tied"][0] is view; type(rate) is type(nan)
     rate.__class__ is nan.__class__; (rate if one else nan) is None; rate == RATE; rate in (RATE, NAME)
-    isinstance(rate, set), np.nan; slotted.base; table["base"]; print("base"); getattr(slotted, "base")
+    rate is name is pair; isinstance(rate, set), np.nan; slotted.base; table["base"]; print("base"); getattr(slotted, "base")
 """
 
 

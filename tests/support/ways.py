@@ -112,7 +112,7 @@ FAST = {
     "D = {C('k'): $K}\ndef f(a): return a * D[C('k')]",
     "NamedTuple": "import typing\nclass C(typing.NamedTuple): k: int = $K\ndef f(a): return a * C()._replace().k",
     "enum": "import enum\nclass E(enum.Enum):\n P = $K\n Q = 9\n def k(self): return self.value\n"
-    "M = E.P\ndef f(a): return a * (M is E['P'] is E($K)) * M.k()",
+    "M = E.P\ndef f(a): return a * (E['P'] is M is E($K)) * M.k()",
     "IntEnum and StrEnum": "import enum\nclass E(enum.IntEnum): P = $K\nclass S(enum.StrEnum): Q = enum.auto()\n"
     "def f(a): return a * int(E.P) * (S.Q == 'q')",
     "dict subclass": "class C(dict):\n __getattr__ = dict.__getitem__\nc = C(k=$K)\ndef f(a): return a * c.k",

@@ -81,12 +81,20 @@ class Flow:
 
     def givers(self, at: int, count: int) -> list[int | None]:
         """The instructions that leave the top values that this one finds, lowest first. None where branches join."""
-        slots, found = range(self._depths[at] - count + 1, self._depths[at] + 1), list[int | None]()
-        for slot in slots:
-            earlier = (each for each in reversed(range(at)) if self.steps[each].op not in _IDLE)
-            giver = next((each for each in earlier if self._depth_after(each) <= slot), None)
-            found.append(None if giver is None or giver + 1 in self._joins else giver)
-        return found
+        return [self._giver(at, self._depths[at] - below) for below in reversed(range(count))]
+
+    def _giver(self, at: int, slot: int) -> int | None:
+        for earlier in reversed(range(at)):
+            op, value, top = self.steps[earlier].op, self.steps[earlier].value, self._depth_after(earlier)
+            if earlier + 1 in self._joins and top == slot and not op.startswith(_GIVES_NOTHING):
+                return None
+            if op == "SWAP":
+                slot = {top: top + 1 - value, top + 1 - value: top}.get(slot, slot)
+            elif op == "COPY" and top == slot:
+                slot -= value
+            elif top <= slot and op not in _IDLE and not op.startswith(_GIVES_NOTHING):
+                return earlier
+        return None
 
     def start_of(self, at: int) -> int:
         """The offset at which an instruction starts, with the prefixes that a large argument needs."""

@@ -94,7 +94,9 @@ def iterates_a_new_set(code: CodeType) -> bool:
 
 def _is_a_set(constant: Any) -> bool:
     """On Python 3.11 a comprehension is a function of its own."""
-    return constant.co_name == "<setcomp>" if type(constant) is CodeType else has_an_unsteady_order(constant)
+    if type(constant) is frozenset:
+        return has_an_unsteady_order(constant)
+    return type(constant) is CodeType and constant.co_name == "<setcomp>"
 
 
 def _new_sets(flow: Flow) -> Iterator[int | None]:
