@@ -94,7 +94,38 @@ def test_what_a_trace_says_and_writes_happens_once_in_every_run(box):
         os.remove("notes")
     """)  # fmt: skip
     names = lowered(like_plain_jax(box))
-    assert {"prints", "logs", "saves"} <= set(names) and "counts" not in names
+    assert {"prints", "logs", "saves"} <= set(names) and not {"warns", "counts"} & set(names)
+
+
+def test_a_skipped_trace_warns_as_often_as_jax_would(box):
+    program(box, """
+        import warnings
+        class Coded(UserWarning):
+            def __init__(self, code):
+                super().__init__(f"code {code}")
+                self.code = code
+        def careful(): warnings.warn("careful")
+        def thrice(a): careful(), careful(), careful(); return a + 1
+        def skipped(a): careful(); return a + 2
+        def traced(a): print("tracing"); careful(); return a + 3
+        def coded(a): warnings.warn(Coded(7)); return a + 4
+        def unheard(a): warnings.warn(Coded(7)); return a + 5
+        def outside(a): warnings.warn("far", stacklevel=1000); return a + 6
+        def catches(a):
+            warnings.warn("first", FutureWarning)
+            try: warnings.warn("second")
+            except UserWarning: return a + 7
+            return a + 8
+        for action, *functions in [
+            ("always", thrice), ("default", skipped, traced), ("always", coded), ("ignore", unheard), ("always", outside),
+            ("error", catches),
+        ]:
+            with warnings.catch_warnings(record=True, action=action, category=UserWarning) as caught:
+                print([jax.jit(f)(x)[0] for f in functions])
+            print([(str(each.message), vars(each.message), each.filename, each.lineno) for each in caught])
+    """)  # fmt: skip
+    names = set(lowered(like_plain_jax(box)))
+    assert {"traced", "coded", "catches"} <= names and not {"thrice", "skipped", "unheard"} & names
 
 
 def test_an_edit_is_seen_and_a_slow_trace_is_named(box):

@@ -6,15 +6,14 @@ import sys
 import warnings
 from typing import Any
 
-from .._errors import summary
 from .._files import OUR_FOLDER
-from .._fingerprint import packages
+from .._fingerprint import packages, recipes
 from .._fingerprint.walk import Fingerprint
 from .._guards.check import Checker, PageReader
 from .._guards.guard import INSTALLED, Evidence, Guard
 from .._reasons import Code, Fallback
 
-_shown: dict[str, Any] = {}  # By file, what Python keeps in order to show a warning only once.
+_shown: dict[str, Any] = {}  # By file, the warnings shown for code that is in no module, such as a notebook's cell.
 
 
 # A worker on this machine shares the caller's files and is given its environment, so few kinds of guard can differ.
@@ -47,33 +46,36 @@ def refused(evidence: Evidence, fallback: Fallback) -> Evidence:
     return evidence.refused(fallback.reason, *([fallback.guard] if isinstance(fallback, Differs) else []))
 
 
-def warn_again(evidence: Evidence, objects: list[Any]) -> None:
-    """If a filter makes one an error, the function must meet it where it arose, so this raises `Fallback`."""
-    if evidence.warnings and packages.is_users_function(warnings.showwarning):
-        raise Fallback(Code.HANDLER, "a showwarning of your own")
-    for category, message, file, line in evidence.warnings:
-        try:
-            kind = objects[category] if isinstance(category, int) else _category(*category)
-            warnings.warn_explicit(message, kind, file, line, _module_of(file), _shown.setdefault(file, {}))
-        except Exception as error:
-            raise Fallback(Code.WARNING_RAISED, summary(error)) from error
-
-
-def would_be_heard(evidence: Evidence, objects: list[Any]) -> bool:
-    """Whether the caller's filters let one of the trace's warnings through."""
-
-    def is_heard(category: Any, message: str, file: str, line: int) -> bool:
+def warn_again(evidence: Evidence, objects: list[Any], is_for_plain_jit: bool = False) -> None:
+    """Give the warnings that the caller's filters let through. If only a trace can, give none and raise `Fallback`."""
+    heard = []
+    for category, message, file, line, count in evidence.warnings:
         kind = objects[category] if isinstance(category, int) else _category(*category)
+        module, registry = _home(file)
         # A warning that is charged to a frame outside the trace names the worker's, and so might be any module's.
-        module = None if file.startswith(OUR_FOLDER) else _module_of(file)
-        for action, pattern, base, modules, number in warnings.filters:
-            if issubclass(kind, base) and (not pattern or re.match(pattern, message)):
-                is_sure = (not modules or (module and re.match(modules, module))) and number in (0, line)
-                if is_sure or (module is None and action != "ignore"):
-                    return action != "ignore"
-        return True
+        is_outside = file.startswith(OUR_FOLDER)
+        if (action := _action(kind, message, None if is_outside else module, line)) == "ignore":
+            continue
+        if action == "error":  # The function must meet it where it arose.
+            raise Fallback(Code.WARNING_RAISED, f"{kind.__name__}: {message}")
+        if packages.is_users_function(warnings.showwarning):
+            raise Fallback(Code.HANDLER, "a showwarning of your own")
+        holds_more_than_text = any(recipes.overrides(kind, name) for name in ("__new__", "__init__", "__str__"))
+        if holds_more_than_text or (is_outside and is_for_plain_jit):
+            raise Fallback(Code.SIDE_EFFECTS, f"it gives a {kind.__name__} that cannot be repeated")
+        heard += [(message, kind, file, line, module, registry)] * count
+    for warning in heard:
+        warnings.warn_explicit(*warning)
 
-    return any(is_heard(*warning) for warning in evidence.warnings)
+
+def _action(kind: type, message: str, module: str | None, line: int) -> str:
+    """What the filters do with a warning. If its module is unknown, one that may be shown counts as shown."""
+    for action, pattern, base, modules, number in warnings.filters:
+        if issubclass(kind, base) and (not pattern or re.match(pattern, message)):
+            is_sure = (not modules or (module and re.match(modules, module))) and number in (0, line)
+            if is_sure or (module is None and action != "ignore"):
+                return action
+    return "default"
 
 
 def _category(module: str, path: str) -> Any:
@@ -82,8 +84,10 @@ def _category(module: str, path: str) -> Any:
     return UserWarning
 
 
-def _module_of(file: str) -> str:
-    """Filters go by it."""
+def _home(file: str) -> tuple[str, dict[Any, Any]]:
+    """The name of a file's module, which filters go by, and what Python keeps there to show a warning only once."""
     modules = [sys.modules.get("__main__"), *sys.modules.copy().values()]
-    namespaces = (getattr(module, "__dict__", {}) for module in modules if type(module) is type(sys))
-    return str(next((found.get("__name__") for found in namespaces if found.get("__file__") == file), file))
+    namespaces = (vars(module) for module in modules if type(module) is type(sys))
+    if found := next((each for each in namespaces if each.get("__file__") == file), None):
+        return str(found.get("__name__")), found.setdefault("__warningregistry__", {})
+    return file, _shown.setdefault(file, {})

@@ -195,7 +195,7 @@ class Skipper:
 
     def _load(self, request: Request, keyed: Keyed, found: Found) -> Executable:
         assert request.signature
-        if found.evidence.speaks or effects.would_be_heard(found.evidence, keyed.objects):
+        if found.evidence.speaks:
             raise Fallback(Code.SPEAKS)
 
         def preloaded(convention: CallingConvention) -> Any:
@@ -203,6 +203,7 @@ class Skipper:
             return None if convention.fields["host_callbacks"] else self.last_run.take(*wanted)
 
         loaded = load(found.artifact, request.signature, keyed.objects, True, preloaded=preloaded)
+        effects.warn_again(found.evidence, keyed.objects, is_for_plain_jit=True)
         writes.replay(loaded.writes)
         return loaded.executable
 

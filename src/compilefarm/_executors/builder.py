@@ -238,7 +238,7 @@ class Builder:
                 *(Guard("unkeyed", topic, before.fingerprint.unkeyed.get(topic, "")) for topic in sorted(asked)),
             ],
             pages=pages,
-            warnings=list(dict.fromkeys(map(self._warning, caught))),
+            warnings=[(*each, count) for each, count in collections.Counter(map(self._warning, caught)).items()],
             written=list(dict.fromkeys(places.get(id(write.target)) for write in writes)),
             speaks=recorder.speaks,
             seconds=sum(span.seconds for span in watch.spans[1:]),

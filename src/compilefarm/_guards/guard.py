@@ -79,8 +79,8 @@ class Evidence(NamedTuple):
 
     guards: Sequence[Guard] = ()
     pages: Sequence[str] = ()  # By name.
-    # Each with its category, as a place in the walk or a name, and its message, file and line.
-    warnings: Sequence[tuple[Any, str, str, int]] = ()
+    # Each with its category, as a place in the walk or a name, its message, file and line, and how often it came.
+    warnings: Sequence[tuple[Any, str, str, int, int]] = ()
     # The places in the walk of what it wrote to, with None for the environment. The writes themselves are pickled with
     # the calling convention, since the two may share objects.
     written: Sequence[int | None] = ()
