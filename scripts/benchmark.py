@@ -1,6 +1,7 @@
 """Times compilefarm against its peers, and prints the tables behind docs/performance.md."""
 
 import argparse
+import compileall
 import sys
 
 from measures import (
@@ -18,6 +19,8 @@ from measures import (
     simulation,
     suites,
 )
+
+import compilefarm
 
 MEASURES = {
     "giants": first.giants,
@@ -53,6 +56,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=3, help="interleaved; the median is shown")
     parser.add_argument("--python", default=sys.executable, help="the interpreter that has the stacks' libraries")
     options = parser.parse_args()
+    # pip gives JAX its bytecode. An editable install may have none, and would be timed compiling its own source.
+    compileall.compile_dir(compilefarm.__path__[0], quiet=2)
     for name in options.measures:
         print(f"\n{name}\n")
         MEASURES[name](options)
