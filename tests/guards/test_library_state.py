@@ -27,6 +27,17 @@ CONFIGURED = {
     "swapped code": ("def k(): return 1\ndef gain(): return k()", "lib.k.__code__ = lib.k.__code__.replace(co_code=(c := (lambda: 2).__code__).co_code, co_consts=c.co_consts)"),
     "another base": ("class A: k = 1\nclass B(A): k = 2\nclass C(A): pass\ndef gain(): return C.k", "lib.C.__bases__ = (lib.B,)"),
     "an enum member's attribute": ("import enum\nE = enum.Enum('E', 'A')\nE.A.k = 1\ndef gain(): return E.A.k", "lib.E.A.k = 2"),
+    "an object's dict": ("class C: pass\nc = C()\nc.k = 1\nD = vars(c)\ndef gain(): return D['k']", "lib.c.k = 2"),
+    "a renamed key": ("D = {'slow': True}\ndef gain(): return 1 + ('fast' in D)", "lib.D['fast'] = lib.D.pop('slow')"),
+    "a renamed attribute": (
+        "class C: pass\nc = C()\nc.slow = True\ndef gain(): return 1 + hasattr(c, 'fast')",
+        "del lib.c.slow; lib.c.fast = True",
+    ),
+    "a value in another slot": (
+        "class C: __slots__ = 'fast', 'slow'\nc = C()\nc.slow = True\ndef gain(): return 1 + hasattr(c, 'fast')",
+        "del lib.c.slow; lib.c.fast = True",
+    ),
+    "an item in the next list": ("L = [['x'], []]\ndef gain(): return 1 + len(L[1])", "lib.L[1].append(lib.L[0].pop())"),
     "a file's permissions": ("import os\ndef gain(): return 1 + os.access('main.py', os.X_OK)", "os.chmod('main.py', 0o700)"),
     "a thread's setting": ("import threading\nL = threading.local()\nL.k = 1\ndef gain(): return L.k", "lib.L.k = 2"),
     "another import": ("import sys\ndef gain(): return 1 + ('wave' in sys.modules)", "import wave"),

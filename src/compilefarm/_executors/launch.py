@@ -28,7 +28,8 @@ def interpreter(
     is_silent: bool = False,
     stdin: int = subprocess.DEVNULL,
 ) -> subprocess.Popen[bytes]:
-    flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode + ["-Wignore"]
+    # -P keeps the working folder off the path. If that has been deleted, Python 3.13.0 fails to import with it there.
+    flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode + ["-Wignore", "-P"]
     numbers = " ".join(map(str, [os.getpid(), *descriptors]))
     return subprocess.Popen(
         [sys.executable, *flags, "-c", _BOOTSTRAP, role, numbers, *import_path()],

@@ -7,7 +7,6 @@ import enum
 import functools
 import gc
 import logging
-import operator
 import re
 import threading
 import types
@@ -30,6 +29,7 @@ from .._unmocked import os
 from .guard import UNREADABLE
 from .order import has_an_unsteady_order
 from .outlines import Outliner
+from .watch import Watch
 
 # Where packages are installed differs between machines.
 _INSTALL_FOLDER = re.compile(rb"^s\d+:.*(?:-packages|/lib/python3\.\d+t?)(?=/|$)", re.DOTALL)
@@ -72,8 +72,7 @@ class StateGraph(Graph):
         super().__init__()
         self._outliner, self._is_reviewed = outliner, libraries.is_reviewed(package)
         self._ignored = libraries.bookkeeping(package)
-        self._watched: list[Any] = []
-        self._contents: list[Any] = []
+        self._watch = Watch()
         self._registrations = abc.get_cache_token()  # It counts those of virtual subclasses.
         self._namespaces: set[int] = set()
         self._hidden: dict[int, Any] = {}  # Objects that have to be described again to see whether they have changed.
@@ -85,19 +84,15 @@ class StateGraph(Graph):
         self._pythons_sets: set[int] = set()  # The ids of those such as `__protocol_attrs__`, which are only searched.
         self.package = package
 
-    def watch(self, holder: Any) -> None:
-        self._watched.append(holder)
-        self._contents += gc.get_referents(holder)
-
     def _watch_with_attributes(self, holder: Any) -> None:
         """Python makes an object's dict when it is first asked for, which would otherwise look like a change."""
-        self.watch(recipes.attributes(holder))
-        self.watch(holder)
+        self._watch.add(recipes.attributes(holder))
+        self._watch.add(holder)
 
     def watch_namespace(self, members: Any) -> None:
         if id(members) not in self._namespaces:
             self._namespaces.add(id(members))
-            self.watch(members)
+            self._watch.add(members)
 
     def reaches(self, root: Any, value: Any) -> bool:
         """Among the objects that have been described."""
@@ -114,8 +109,7 @@ class StateGraph(Graph):
     def is_current(self) -> bool:
         if self._registrations != abc.get_cache_token() and not self._is_reviewed:
             return False
-        now = gc.get_referents(*self._watched)
-        if len(now) != len(self._contents) or not all(map(operator.is_, now, self._contents)):
+        if not self._watch.is_current():
             return False
         if not self._hidden:
             return True
@@ -183,7 +177,7 @@ class StateGraph(Graph):
         elif kind is Table:
             self._table(node, value)
         elif kind is set or kind is frozenset:
-            self.watch(value)
+            self._watch.add(value)
             node.add("set", *self._in_order(value))
         elif issubclass(kind, type) and (name := packages.installed_name(value)):
             node.tracked, node.label = False, "class"
@@ -192,11 +186,11 @@ class StateGraph(Graph):
             node.tracked = False
             node.add("module", packages.installed_home(packages.namespace(value)))
         elif kind is functools._lru_cache_wrapper and not libraries.is_core(str(value.__module__)):
-            self.watch(value)
+            self._watch.add(value)
             pairs = [pair for pair in recipes.held_by(value) if not objects_in(pair[0])]
             node.add("lru_cache", value.__wrapped__, Table(pairs, True))
         elif issubclass(kind, enum.Enum):
-            self.watch(attributes := recipes.attributes(value))
+            self._watch.add(attributes := recipes.attributes(value))
             node.add("member", kind, value._name_, value._value_)
             node.add_items(pair for pair in attributes.items() if not pair[0].endswith("_"))
         elif objects.is_primitive(value):
@@ -240,7 +234,7 @@ class StateGraph(Graph):
         if libraries.is_core(home) and not function.__closure__:
             return
         held = dict(zip(code.co_freevars, map(self._contents_of, function.__closure__ or ()), strict=True))
-        self.watch(keywords := function.__kwdefaults__ or {})
+        self._watch.add(keywords := function.__kwdefaults__ or {})
         node.add(function.__defaults__)
         node.add_items(self.members((held | keywords | vars(function)).items()).items())
 
@@ -249,11 +243,11 @@ class StateGraph(Graph):
         return tuple(sorted(items, key=lambda it: ATOMS[type(it)](it) if type(it) in ATOMS else self.node(it).head))
 
     def _contents_of(self, cell: types.CellType) -> Any:
-        self.watch(cell)
+        self._watch.add(cell)
         return next(iter(gc.get_referents(cell)), ...)
 
     def _pairs(self, table: Any) -> list[tuple[Any, Any]]:
-        self.watch(table if isinstance(table, dict) else table.data)
+        self._watch.add(table if isinstance(table, dict) else table.data)
         return list(table.items())
 
     def _table(self, node: Node, table: Table) -> None:
