@@ -1,7 +1,6 @@
 """The program's own process: its signals, its memory, its mocks and its exit."""
 
 import shutil
-import signal
 import threading
 
 import pytest
@@ -125,12 +124,15 @@ def test_exit_says_what_it_waits_for_and_gives_up(box):
     )
 
 
-def test_ctrl_c_skips_the_wait_at_exit(box):
-    box.script("from compilefarm._driver import certifying; certifying._TO_START_A_WORKER = 600", STUCK)
+def test_ctrl_c_skips_the_wait_at_exit_whichever_thread_gets_it(box):
+    interrupting = """
+        import signal, threading
+        threading.Thread(target=lambda: (os.read(0, 1), signal.raise_signal(signal.SIGINT)), daemon=True).start()
+    """
+    box.script("from compilefarm._driver import certifying; certifying._TO_START_A_WORKER = 600", STUCK, interrupting)
     process = box.start(python=AUTO)
     until(lambda: "finishing" in process.stderr.readline())
-    process.send_signal(signal.SIGINT)
-    assert "Traceback" not in finished(process).stderr
+    assert "Traceback" not in finished(process, input="!").stderr
 
 
 def test_a_cache_that_takes_nothing_is_named_and_starts_no_worker(box):
