@@ -45,6 +45,10 @@ CONFIGURED = {
         "import importlib\ndef gain(): return getattr(importlib.import_module('jax.nn'), 'sel' + 'u')(1.0) // 1",
         "jax.nn.selu = lambda a: 2",
     ),
+    "an equal default of JAX's": (
+        "import jax\ndef gain(): return 1 + (jax.nn.leaky_relu.__wrapped__(jax.numpy.int32(1)).dtype == 'complex64')",
+        "jax.nn.leaky_relu.__wrapped__.__defaults__ = (0.01 + 0j,)",
+    ),
     "a custom derivative of JAX's": (
         "import jax\ndef gain(): return jax.grad(jax.nn.relu)(1.0)",
         "jax.nn.relu.defjvps(lambda tangent, answer, a: 2 * tangent)",

@@ -53,7 +53,7 @@ def test_a_change_at_any_depth_shows(holders, leaf):
 def test_reading_an_installed_function_does_not_look_like_a_change_to_it():
     function = types.FunctionType(reprlib.recursive_repr.__code__, vars(reprlib), None, ("...",))
     outliner, watching = Outliner(), graph()
-    outliner.of(function), outliner.remember(), watching.read(function)
+    outliner.of(function), watching.read(function)
     assert watching.is_current()
     assert not inspect.get_annotations(function) and outliner.is_current()
     function.__defaults__ = ("etc.",)

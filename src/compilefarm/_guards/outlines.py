@@ -6,6 +6,7 @@ data changes from trace to trace, so an outline covers only code, constants and 
 
 import functools
 import gc
+import itertools
 import operator
 import re
 from types import FunctionType, MethodType, ModuleType
@@ -13,6 +14,7 @@ from typing import Any
 
 from .._fingerprint import packages
 from .._jax import objects, rules
+from .watch import Watch
 
 CONSTANTS = frozenset([type(None), bool, int, float, complex, str, type(...)])
 _WRAPPERS = frozenset([functools.partial, MethodType, property, staticmethod, classmethod, tuple])
@@ -43,25 +45,22 @@ class _Lookups:
 
 class Outliner:
     def __init__(self) -> None:
-        self.watched: list[Any] = []  # What it has looked into whole, since it last remembered.
         self._made: dict[int, tuple[str, Any]] = {}
-        self._distinct, self._contents = dict[int, Any](), list[Any]()
+        self._watch, self._watched = Watch(), dict[int, Any]()
         self._lookups = _Lookups()
         # A function's dict and annotations appear when they are first asked for, so it is not watched whole.
         self._functions, self._definitions = dict[FunctionType, None](), list[Any]()
 
-    def remember(self) -> None:
-        """Call this after making outlines, before anything can change."""
-        new = [self._distinct.setdefault(id(each), each) for each in self.watched if id(each) not in self._distinct]
-        self._contents += gc.get_referents(*new)
-        self.watched.clear()
+    def watch(self, *holders: Any) -> None:
+        for holder in holders:
+            if id(holder) not in self._watched:
+                self._watched[id(holder)] = holder
+                self._watch.add(holder)
 
     def is_current(self) -> bool:
-        try:
-            is_same = self._lookups.are_current() and list(map(_DEFINITION, self._functions)) == self._definitions
-            return is_same and gc.get_referents(*self._distinct.values()) == self._contents
-        except (TypeError, ValueError):  # Comparing an array with what it replaced.
-            return False
+        definitions = itertools.chain.from_iterable(map(_DEFINITION, self._functions))
+        is_same = self._lookups.are_current() and all(map(operator.is_, definitions, self._definitions))
+        return is_same and self._watch.is_current()
 
     def of(self, value: Any, depth: int = _DEPTH) -> str:
         kind = type(value)
@@ -78,10 +77,10 @@ class Outliner:
         if depth < _DEPTH:
             return self._holder(value, kind, depth - 1)
         if id(value) not in self._made:
+            self._made[id(value)] = self._holder(value, kind, depth - 1) if kind is not tuple else "tuple", value
             # What a cache or an option holds is in no outline, and changes all the time.
             if not hasattr(kind, "cache_clear") and not objects.is_option(value):
-                self.watched.append(value)
-            self._made[id(value)] = self._holder(value, kind, depth - 1) if kind is not tuple else "tuple", value
+                self.watch(value)
         return self._made[id(value)][0]
 
     def member(self, package: str, namespace: dict[str, Any], name: str) -> str:
@@ -98,9 +97,7 @@ class Outliner:
         return self.rules_of(namespace[name]) if objects.is_primitive(namespace.get(name)) else None
 
     def rules_of(self, primitive: Any) -> dict[str, str]:
-        self.watched.append(primitive)
-        for name in "impl", "abstract_eval":
-            self._lookups.get(getattr(primitive, "__dict__", {}), name)
+        self.watch(getattr(primitive, "__dict__", {}), primitive)
         found = {
             name: rule
             for name, table in rules.tables().items()
@@ -116,12 +113,12 @@ class Outliner:
         code, defaults, keywords = definition = _DEFINITION(function)
         if function not in self._functions:
             self._functions[function] = None
-            self._definitions.append(definition)
+            self._definitions += definition
         text = f"{function.__globals__.get('__name__')}:{code.co_qualname}:{code.co_firstlineno}"
         if defaults:
             text += self._constants(defaults)
         if keywords:
-            self.watched.append(keywords)
+            self.watch(keywords)
             text += self._constants(keywords.values())
         if depth and function.__closure__:
             held = gc.get_referents(*function.__closure__)
@@ -146,7 +143,7 @@ class Outliner:
             parts = [objects.function_of(value)]
         else:
             parts = _callables(value).values()
-            self.watched.append(getattr(value, "__dict__", ()))
+            self.watch(getattr(value, "__dict__", ()))
         return f"{kind.__name__} {getattr(value, '__name__', '')}{self._parts(parts, depth)}"
 
 

@@ -99,18 +99,13 @@ class View:
     def _outline(self, package: str, members: Any, cls: type | None, name: str) -> Reading:
         ignored, outliner = libraries.bookkeeping(package), self.outliner
         if cls:
-            outliner.watched.append(members)
+            outliner.watch(members)
             names = [each for each in _members_of_class(cls, members, name) if each not in ignored]
             found = {each: text for each in names if (text := outliner.member(package, members, each))}
-            reading = Reading(digest(repr(found)))
-        elif name in ignored:
-            reading = ABSENT
-        elif rules := outliner.rules_in(members, name):
-            reading = Reading(outliner.member(package, members, name), rules)
-        else:
-            reading = Reading(outliner.member(package, members, name))
-        outliner.remember()
-        return reading
+            return Reading(digest(repr(found)))
+        if name in ignored:
+            return ABSENT
+        return Reading(outliner.member(package, members, name), outliner.rules_in(members, name) or {})
 
     def _fingerprint(self, kind: str, module: str, members: Any, cls: type | None, name: str) -> Reading:
         package = module.partition(".")[0]
@@ -139,7 +134,6 @@ class View:
             reading = Reading(" ".join(["module", str(home), *map(recipes.type_name, classes)]))
         else:
             reading = graph.read(graph.member(name, members[name], kind == "memo table"), members)
-        self.outliner.remember()
         return reading
 
     def holder_of(self, value: Any, at_any_depth: bool) -> str | None:
