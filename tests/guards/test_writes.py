@@ -8,6 +8,7 @@ import warnings
 import jax
 import pytest
 from checks import routes, went, x
+from clusters import install
 
 import compilefarm as cf
 from compilefarm._driver import history
@@ -79,6 +80,23 @@ def test_warnings_are_raised_again_under_the_callers_filters(farm):
         assert [warning.filename for warning in caught] == [__file__]
     with warnings.catch_warnings(action="error"), pytest.raises(cf.CompileError, match="Dated: old"):
         farm.compile_all(dated, (x,))
+
+
+@pytest.mark.parametrize("deed", ["warnings.warn('inner')", "print('inner')"])
+def test_a_trace_shared_with_an_earlier_job_hides_nothing_that_it_says(box, deed):
+    install(box.home / "site-packages", "lib", "1", f"import jax, warnings\ninner = jax.jit(lambda a: {deed} or a)")
+    box.script("""
+        sys.path.append(os.path.abspath("site-packages"))
+        import lib
+        first, second = lambda a: lib.inner(a) + 1, lambda a: lib.inner(a) + 2
+        if sys.argv[1:]:
+            cf.enable(retrace="auto")
+            jax.jit(second)(x)
+        else:
+            went(cf.compile_all([first, second], (x,), workers=1)[1], "worker")
+    """).run()
+    later = box.run("later")
+    assert "inner" in later.stdout + later.stderr
 
 
 def test_only_the_fields_that_are_read_count(farm):

@@ -122,7 +122,11 @@ class Builder:
                 return Outdated()
             with self._context.applied(), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                outcome = self._build(task, caught)
+                try:
+                    outcome = self._build(task, caught)
+                finally:
+                    if caught or self._recorder.speaks:  # A job that reused an inner trace would not record this.
+                        self._epochs.clear()
         except Fallback as fallback:
             outcome = Refused(fallback.reason, unfit=fallback.reason.code is Code.MACHINE_UNFIT)
         except BaseException as error:
