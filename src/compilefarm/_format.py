@@ -6,7 +6,7 @@ PICKLE_VERSION = 1
 REMOTE_VERSION = 1
 # Raise one of these when a change could make an old key stand for something else. A new version of the function key
 # costs each job one trace. A new version of the program key costs it a compile.
-FUNCTION_KEY_VERSION = "4"
+FUNCTION_KEY_VERSION = "5"
 PROGRAM_KEY_VERSION = "1"
 REFUSAL_VERSION = 1  # Raise this when workers learn to take jobs that they used to refuse.
 

@@ -112,13 +112,6 @@ def test_a_copy_of_a_set_prints_in_its_order(is_frozen, text):
     assert str(makers.ordered_set(is_frozen, [3, 1, 2])) == text
 
 
-def test_a_copy_of_a_set_pops_in_its_order():
-    copy = makers.ordered_set(False, [3, 1, 2])
-    assert [copy.pop() for _ in range(3)] == [3, 1, 2]
-    with pytest.raises(KeyError):
-        copy.pop()
-
-
 LIBRARY = """
 import weakref
 class Child:

@@ -17,7 +17,7 @@ _shown: dict[str, Any] = {}  # By file, the warnings shown for code that is in n
 
 
 # A worker on this machine shares the caller's files and is given its environment, so few kinds of guard can differ.
-BEFORE_LOADING, OF_THE_PROCESS = ("module",), ("memo", "unkeyed")  # Loading may import modules.
+BEFORE_LOADING, OF_THE_PROCESS = ("module",), ("memo", "sharing", "unkeyed")  # Loading may import modules.
 
 
 class Differs(Fallback):

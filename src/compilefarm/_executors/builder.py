@@ -21,12 +21,12 @@ import psutil
 from .. import _libraries as libraries
 from .._errors import is_out_of_memory, log_ignored, summary
 from .._fingerprint import packages
-from .._fingerprint.graph import LINES
+from .._fingerprint.graph import FILES, LINES
 from .._fingerprint.parts import contrast, differences
 from .._fingerprint.snapshot import Observer, Snapshot
 from .._fingerprint.target import target
 from .._fingerprint.walk import fingerprint
-from .._guards import confinement, copies, memos, outside
+from .._guards import confinement, copies, memos, outside, sharing
 from .._guards.guard import Evidence, Guard
 from .._guards.recorder import Recorder
 from .._guards.writes import Journal, Write, take_memos
@@ -226,6 +226,7 @@ class Builder:
             returned.require_unchanged()
             memoised, writes = memos.held(self._objects), journal.take_back() + take_memos(self._objects)
             self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
+            recorder.first_imports.require_repeatable(has_other_writes=bool(writes))
             writes += [Write(None, "imports", names)] if (names := recorder.imports_to_repeat) else []
             self._require_replayable(writes)
             pages = recorder.after_job(before.fingerprint.is_jaxs_own and self._last_finished == self._jobs_taken - 1)
@@ -235,15 +236,18 @@ class Builder:
         asked = recorder.asked | (set() if task.only_counts else self._require_faithful_copies(traced, writes))
         memoised |= _first_calls(memoised, writes, self._objects, observer)
         places = {id(value): place for place, value in enumerate(self._objects if writes else ())}
+        written = list(dict.fromkeys(places.get(id(write.target)) for write in writes))
+        asked |= {FILES, LINES} if any(packages.is_users_file(each.filename) for each in caught) else set()
         evidence = Evidence(
             guards=[
                 *recorder.guards,
+                *sharing.guards(self._objects, written),
                 *(Guard("memo", *each) for each in memoised.items()),
                 *(Guard("unkeyed", topic, before.fingerprint.unkeyed.get(topic, "")) for topic in sorted(asked)),
             ],
             pages=pages,
             warnings=[(*each, count) for each, count in collections.Counter(map(self._warning, caught)).items()],
-            written=list(dict.fromkeys(places.get(id(write.target)) for write in writes)),
+            written=written,
             speaks=recorder.speaks,
             seconds=sum(span.seconds for span in watch.spans[1:]),
         )
@@ -259,6 +263,9 @@ class Builder:
         if reason := new_object_in(half.out_tree, self._objects):
             raise Fallback(*reason)
         copied = copies.require_unshared(half, writes, self._objects, self._recorder.state.view.holder_of)
+        imported = set(map(id, self._recorder.first_imports.objects))
+        if any(id(each) in imported and copies.can_change(each) for each in copied):
+            raise Fallback(Code.CANNOT_RETURN, "it would be a copy of what a module that tracing imported holds")
         shown = [*libraries.cut_stacks(copied), *filter(objects.is_traceback, copied)]
         return {LINES} if shown else set()
 
@@ -304,6 +311,8 @@ class Builder:
 
     def _warning(self, caught: warnings.WarningMessage) -> tuple[Any, str, str, int]:
         kind = caught.category
+        if getattr(caught.message, "args", ()) != (str(caught.message),):
+            raise Fallback(Code.SIDE_EFFECTS, f"it gives a {kind.__name__} that cannot be repeated")
         place = next((place for place, value in enumerate(self._objects) if value is kind), None)
         category = (kind.__module__, kind.__qualname__) if place is None else place
         return category, str(caught.message), caught.filename, caught.lineno

@@ -288,6 +288,8 @@ class Graph:
         """It also covers what an installed class's pickling hooks leave out."""
         recipe = recipes.whole_recipe(value)
         recipes.require_unlocked(value)
+        if isinstance(value, BaseException) and (value.__traceback__ or value.__cause__ or value.__context__):
+            raise TypeError("a copy would lack its traceback and its cause")
         if isinstance(value, np.ndarray):  # A masked array's pickle does not say whether its mask is hard.
             node.add(getattr(value, "hardmask", None))
         if recipe[0] is makers.blank:

@@ -86,11 +86,7 @@ for _name in "__and__ __or__ __sub__ __xor__ __rand__ __ror__ __rsub__ __rxor__ 
 
 
 class OrderedSet(_InOrder, set[Any]):
-    def pop(self) -> Any:
-        for item in self:
-            self.remove(item)
-            return item
-        return super().pop()
+    pass
 
 
 class OrderedFrozenSet(_InOrder, frozenset[Any]):

@@ -11,6 +11,7 @@ import enum
 import functools
 import gc
 import logging
+import operator
 import os
 import random
 import sys
@@ -21,6 +22,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from .. import _libraries as libraries
 from .._jax import objects
@@ -33,6 +35,11 @@ _VALUES = (tuple, frozenset, str, bytes, int, float, complex)
 _CONTAINERS = (list, set, dict, collections.OrderedDict)
 _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
 _MADE_BY_READING = ("__annotations__", "__annotations_cache__", "__annotate_func__")
+_VIEWS: dict[type, Any] = {
+    type(method(kind())): method
+    for kind in (dict, collections.OrderedDict)
+    for method in (kind.keys, kind.values, kind.items)
+}
 _LOCK = type(threading.Lock())
 _SINGLE_DISPATCH = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 
@@ -155,6 +162,10 @@ def whole_recipe(value: Any) -> Recipe:
     """As `recipe`, with the attributes that an installed class's pickling hooks would leave out or make anew."""
     if isinstance(value, BaseException):
         vars(value)  # Its recipe shows whether its dict has been made yet.
+    if isinstance(value, np.dtype) and value.isbuiltin == 1 and value.char in "qQ":  # It would come back as "l".
+        return np.dtype, (value.char,)
+    if window := _window(value):
+        return window
     found, kind = recipe(value), type(value)
     package = kind.__module__.partition(".")[0]
     # JAX tells the implementations of random keys apart by identity, though they are named tuples.
@@ -181,6 +192,18 @@ def whole_recipe(value: Any) -> Recipe:
         if kept.get(name, kept) is not held and not _is_rightly_dropped(kind, name, held)
     }
     return (maker, arguments, (state, setter, dropped), items, pairs, makers.set_state) if dropped else found
+
+
+def _window(value: Any) -> Recipe | None:
+    """For an object that shows another's contents. Its usual pickle holds them as they are at that moment."""
+    kind = type(value)
+    if kind is types.MappingProxyType:
+        return kind, (real_dict(value),)
+    if kind in _VIEWS:
+        return _VIEWS[kind], (gc.get_referents(value)[0],)
+    if issubclass(kind, np.void) and value.dtype.names:
+        return operator.getitem, (np.asarray(value), ())
+    return None
 
 
 def _is_rightly_dropped(kind: type, name: str, held: Any) -> bool:

@@ -8,7 +8,7 @@ from .._fingerprint import packages
 from .._fingerprint.walk import Fingerprint
 from .._process import raw_environment
 from .._unmocked import os
-from . import memos, outside, state
+from . import memos, outside, sharing, state
 from .guard import INSTALLED, UNREADABLE, Evidence, Guard
 
 PageReader = Callable[[str], bytes | None]
@@ -55,6 +55,8 @@ class Checker:
             return memos.held(fingerprint.objects, int(subject.partition(" ")[0])).get(subject, "")
         if kind == "unkeyed":
             return fingerprint.unkeyed.get(subject, "")
+        if kind == "sharing":
+            return sharing.observe(fingerprint.objects, subject)
         if kind in INSTALLED:
             return self._comparer.find(kind, subject)
         return UNREADABLE if self._has_moved(kind, subject) else self._observe(kind, subject)

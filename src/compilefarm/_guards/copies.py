@@ -20,6 +20,7 @@ from .._fingerprint.walk import Fingerprint, fingerprint
 from .._jax import objects
 from .._jax.executable import CallingConvention
 from .._reasons import Code, Fallback
+from . import sharing
 from .guard import Guard
 from .writes import Write
 
@@ -46,6 +47,11 @@ class CopyGraph(Graph):
             node.add("set", Unordered(value))
         elif not libraries.is_a_stack(value):
             super()._describe(node, value)
+
+    def _recipe(self, node: Node, value: Any) -> recipes.Recipe:
+        """An object's `__dict__` is met as an object only if something else holds it."""
+        own = recipes.attributes(value)
+        return tuple(dict(own) if part is own else part for part in super()._recipe(node, value))
 
     def copied(self, *roots: Any) -> Fingerprint:
         """Its objects are those that come back as copies. Raises `Fallback` if one cannot be described."""
@@ -81,7 +87,7 @@ def require_unshared(
 
     `holder_of` names the installed variable that holds an object, if any. Returns all that comes back as a copy.
     """
-    graph, arrays = CopyGraph(known), [each for each in known if isinstance(each, np.ndarray)]
+    graph = CopyGraph(known)
     stored = [write.changed for write in writes if write.kind != "memo"]
     results = [result for write in writes if write.kind == "memo" for *_, result in write.changed]
     walks = graph.copied(convention.fields["host_callbacks"], convention.out_tree, stored), graph.copied(results)
@@ -89,13 +95,14 @@ def require_unshared(
         addresses.require_none(walk)
     copied, memoised = (walk.objects for walk in walks)
     in_a_memo = set(map(id, memoised)).intersection(map(id, copied))
+    shared = sharing.first_shared([*copied, *memoised], known)
     for value in [*copied, *memoised]:
         if subject := holder_of(value, True):
             owner = str(Guard("state", subject, ""))
         elif id(value) in in_a_memo and can_change(value):
             owner = "an lru_cache"
-        elif isinstance(value, np.ndarray) and any(np.may_share_memory(value, array) for array in arrays):
-            owner = "another array"
+        elif value is shared:
+            owner = "another object"
         else:
             continue
         raise Fallback(Code.CANNOT_RETURN, f"it would be a copy of the {type(value).__name__} that {owner} holds")

@@ -31,6 +31,7 @@ _KINDS = {
     "query": "the answer of {}",
     "unkeyed": "{}",
     "memo": "a value in the lru_cache or annotations of {}",
+    "sharing": "what shares its contents with an object that tracing writes to",
     "state": "`{}`",
     "memo table": "`{}`",
 }

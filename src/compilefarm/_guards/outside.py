@@ -72,12 +72,13 @@ def _level(name: str) -> tuple[int, bool, int]:
     return logger.getEffectiveLevel(), logger.disabled, logging.root.manager.disable
 
 
-# Native functions whose answer is the same all through a process's life, and may be another on another machine.
+# Native functions whose answer hardly changes in a process's life, and may be another on another machine.
 QUERIES: dict[str, Callable[[], Any]] = {
     "os.cpu_count": os.cpu_count,
     "os.sched_getaffinity": lambda: sorted(os.sched_getaffinity(0)),
     "os.uname": lambda: os.uname(),
     "os.getuid": lambda: os.getuid(),
+    "sys.getrecursionlimit": sys.getrecursionlimit,
     "_socket.gethostname": platform.node,
 }
 _OBSERVERS: dict[str, Callable[[str], Any]] = {

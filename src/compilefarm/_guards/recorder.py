@@ -23,6 +23,7 @@ from .._reasons import Code, Fallback, Reason
 from . import callers, calls, confinement, monitor, operands, order, proxies
 from .callers import frames
 from .guard import UNREADABLE, Guard
+from .imports import FirstImports
 from .outside import QUERIES, observe
 from .state_recorder import StateRecorder
 
@@ -69,7 +70,7 @@ class Recorder:
     def forget_users_code(self) -> None:
         self.by_users_code: Record = {}
         self.objection: Reason | None = None  # Why the trace may not be the one that the caller would get.
-        self._imports_of_users_code: list[str] = []
+        self.first_imports = FirstImports()
         self.speaks = False  # It printed, logged or wrote a file.
         self._asked_by_users_code: set[str] = set()
         linecache.clearcache()
@@ -85,7 +86,7 @@ class Recorder:
     @property
     def imports_to_repeat(self) -> list[str]:
         """Importing a module may register something that the program goes on to use."""
-        return self._imports_of_libraries + self._imports_of_users_code
+        return self._imports_of_libraries + self.first_imports.names
 
     def is_outdated(self) -> bool:
         return self.is_spoilt or any(observe(*subject) != found for subject, found in self.by_installed_code.items())
@@ -128,6 +129,7 @@ class Recorder:
             wrap(logging.Logger, "handle", self._log)
             for method in "setLevel", "addHandler", "removeHandler":
                 wrap(logging.Logger, method, self._configure_logging)
+            wrap(warnings, "_showwarnmsg", functools.partial(self._note_warning, warnings.filters))
             put(sys, "unraisablehook", self._note_lost_error)
             put(threading, "excepthook", self._note_lost_error)
             put(np.random.bit_generator, "randbits", self._entropy)
@@ -137,6 +139,7 @@ class Recorder:
             for stream in "stdout", "stderr":
                 put(sys, stream, proxies.Stream(getattr(sys, stream), self._speak, self._ask_a_stream))
             self._variables_written: set[str] = set()
+            self._reaches_a_set = any(issubclass(type(value), set) and set.__len__(value) > 1 for value in job.objects)
             self._folder, self._is_silent, self._recording = working_folder(), is_silent, True
             undo.callback(setattr, self, "_recording", False)
             try:
@@ -211,6 +214,11 @@ class Recorder:
         if not self._thread.is_busy and not self._thread.pauses:
             outside = (each for each in frames(sys._getframe(2)) if each.f_globals is not vars(logging))
             self._untracked("logs a record", next(outside), True)
+
+    def _note_warning(self, usual_filters: Any, *_: Any) -> None:
+        """A worker lets every warning through, for the caller to filter. Code that catches them could tell."""
+        if warnings.filters is not usual_filters and not self._thread.pauses:
+            self.objection = self.objection or Reason(Code.SIDE_EFFECTS, "it warns inside `catch_warnings`")
 
     def _note_lost_error(self, lost: Any) -> None:
         """One in a `__del__` or a thread, which goes to the program's hook."""
@@ -292,6 +300,9 @@ class Recorder:
             self._write_file(frame)
         elif name is None or libraries.is_pure(name):
             return True
+        elif name == "builtins.set.pop":  # Where it starts depends on the set's past, which a copy does not have.
+            if self._reaches_a_set and not libraries.is_reviewed(str(frame.f_globals.get("__name__"))):
+                self._untracked("calls set.pop", frame, True)
         elif name == "sys.audit" and str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
             pass  # It only announces a read, which has a guard of its own.
         elif name == "os.getcwd":
@@ -379,22 +390,22 @@ class Recorder:
         def importing(name: str, *args: Any, **kwargs: Any) -> Any:
             with self._unwatched():
                 is_installed = packages.is_installed(name)
-            is_new = name not in sys.modules
+                is_ignored = libraries.is_reviewed(name) or packages.is_trusted(name)
+            is_repeated = not (name in sys.modules or is_ignored or self._thread.pauses)
 
             def load_unwatched() -> Any:
                 with self._monitor.paused():
                     return find_and_load(name, *args, **kwargs)
 
-            with _keeping_filters():
-                module = (
-                    confinement.importing(name, load_unwatched)
-                    if is_installed
-                    else find_and_load(name, *args, **kwargs)
-                )
-            if not self._thread.pauses:
-                self._note_packages([name] if is_installed else [])
-                if is_new and not libraries.is_reviewed(name) and not packages.is_trusted(name):
-                    (self._imports_of_libraries if is_installed else self._imports_of_users_code).append(name)
+            if is_installed:
+                with _keeping_filters():
+                    module = confinement.importing(name, load_unwatched)
+                self._note_packages([] if self._thread.pauses else [name])
+                self._imports_of_libraries += [name] * is_repeated
+            else:
+                with _keeping_filters(), self.first_imports.importing(self._unwatched):
+                    module = find_and_load(name, *args, **kwargs)
+                    self.first_imports.names += [name] * is_repeated
             return module
 
         return importing

@@ -32,7 +32,8 @@ REVEALING = """
 """
 # The exceptions among the native callables of the pure modules below.
 IMPURE = """
-    builtins.breakpoint builtins.input builtins.type.__subclasses__ datetime.date.fromtimestamp datetime.date.today
+    builtins.breakpoint builtins.input builtins.set.pop
+    builtins.type.__subclasses__ datetime.date.fromtimestamp datetime.date.today
     datetime.datetime.astimezone datetime.datetime.fromtimestamp datetime.datetime.now datetime.datetime.timestamp
     datetime.datetime.today datetime.datetime.utcnow _io.TextIOWrapper.isatty _thread.get_ident _thread.get_native_id
     _thread.RLock._is_owned _thread.RLock.locked _thread.lock.locked
@@ -125,6 +126,6 @@ RULES = Rules(
         os.DirEntry os.ScandirIterator os._path_normpath os._path_splitroot_ex os.close os.fspath os.fstat os.listdir
         os.mkdir os.remove os.rename os.replace os.rmdir os.unlink os._exit os.abort os.kill os.pipe os.putenv
         os.unsetenv os.strerror _hmac pickle.PickleBuffer sys.exit sys.getdefaultencoding sys.getsizeof
-        sys.getfilesystemencodeerrors sys.getfilesystemencoding sys.getrecursionlimit sys.intern
+        sys.getfilesystemencodeerrors sys.getfilesystemencoding sys.intern
     """,
 )
