@@ -41,6 +41,28 @@ CONFIGURED = {
     "a file's permissions": ("import os\ndef gain(): return 1 + os.access('main.py', os.X_OK)", "os.chmod('main.py', 0o700)"),
     "a thread's setting": ("import threading\nL = threading.local()\nL.k = 1\ndef gain(): return L.k", "lib.L.k = 2"),
     "another import": ("import sys\ndef gain(): return 1 + ('wave' in sys.modules)", "import wave"),
+    "a blocked import": ("def gain():\n try: import json\n except ImportError: return 2\n return 1", "sys.modules['json'] = None"),
+    "a flag in sys": ("import sys\ndef gain(): return 1 + hasattr(sys, 'ps1')", "sys.ps1 = '>>> '"),
+    "a flag in builtins": ("def gain():\n import builtins\n return getattr(builtins, 'K', 1)", "import builtins; builtins.K = 2"),
+    "a pytree": (
+        "import dataclasses, jax\n@dataclasses.dataclass\nclass C: a: int; b: int\ndef gain(): return len(jax.tree.leaves(C(1, 2)))",
+        "jax.tree_util.register_dataclass(lib.C)",
+    ),
+    "a pytree of Python's": (
+        "import types, jax\ndef gain(): return len(jax.tree.leaves(types.SimpleNamespace()))",
+        "import types; jax.tree_util.register_pytree_node(types.SimpleNamespace, lambda _: ((1, 2), None), max)",
+    ),
+    "an abstract class of Python's": (
+        "import numbers\ndef gain(): return 1 + isinstance([], numbers.Real)", "import numbers; numbers.Real.register(list)",
+    ),
+    "a reducer": (
+        "import copy, types\ndef gain(): return copy.copy(types.SimpleNamespace(k=1)).k",
+        "import copyreg, types; copyreg.pickle(types.SimpleNamespace, lambda n: (type(n), (), {'k': 2}))",
+    ),
+    "the limit on a field": (
+        "import csv\ndef gain():\n try: return len([*csv.reader(['long'])])\n except csv.Error: return 2",
+        "import csv; csv.field_size_limit(2)",
+    ),
     "a module found by name": (
         "import importlib\ndef gain(): return getattr(importlib.import_module('jax.nn'), 'sel' + 'u')(1.0) // 1",
         "jax.nn.selu = lambda a: 2",
@@ -70,6 +92,62 @@ def test_the_answer_follows_the_setting(box, name):
             {setting}
             assert farm.compile_all(f, (x,))(x)[0] == 2
     """).run()
+
+
+# What the user's function computes, and what makes that 2. Before that it is something else.
+OF_THE_PROCESS = {
+    "1 + hasattr(sys, 'ps1')": "sys.ps1 = '>>> '",
+    "1 + isinstance(np.ones(1), collections.abc.Sequence)": "collections.abc.Sequence.register(np.ndarray)",
+    "1 + (tempfile.gettempdir() == '.')": "tempfile.tempdir = '.'",
+    "len(logging.getLevelName(25))": "logging.addLevelName(25, 'OK')",
+    "1 + len(logging.getLogger('app').handlers)": "logging.getLogger('app').addHandler(logging.NullHandler())",
+    "1 + (jax.config.jax_traceback_filtering == 'off')": "jax.config.update('jax_traceback_filtering', 'off')",
+    "len(open('accent', errors='replace').read())": "locale.setlocale(locale.LC_CTYPE, 'C')",
+}
+
+
+def test_the_answer_follows_pythons_own_settings(box):
+    box.script(f"""
+        import collections.abc, locale, logging, tempfile
+        open("accent", "wb").write("\\u00e9".encode())
+        with cf.Farm(workers=1) as farm:
+            for traced, setting in {OF_THE_PROCESS}.items():
+                f = eval(f"lambda a: a * ({{traced}})")
+                assert farm.compile_all(f, (x,))(x)[0] != 2, traced
+                exec(setting)
+                assert farm.compile_all(f, (x,))(x)[0] == 2, traced
+    """).run(PYTHONUTF8="0", LC_ALL="C.UTF-8")
+
+
+@pytest.mark.parametrize("limit", [None, 8])
+def test_a_value_that_a_library_has_memoised_here_counts(box, limit):
+    source = f"import functools\nK = 1\n@functools.lru_cache({limit})\ndef gain(): return K"
+    install(box.home / "site-packages", "lib", "1", source)
+    box.script("""
+        sys.path.append(os.path.abspath("site-packages"))
+        import lib
+        lib.K = int(sys.argv[1]); lib.gain(); lib.K = 1
+        assert cf.compile_all(lambda a: a * lib.gain(), (x,))(x)[0] == int(sys.argv[1])
+    """)
+    box.run(2), box.run(1), box.run(2)
+
+
+@pytest.mark.parametrize("traced", ["from plugin import K", "from own import K", "import own; K = own.read()"])
+def test_a_module_that_tracing_imports_sees_this_processs_settings(box, traced):
+    install(box.home / "site-packages", "settings", "1", "K = 1")
+    install(box.home / "site-packages", "plugin", "1", "from settings import K")
+    box.write("own.py", "import settings as s\nK = s.K\ndef read(): return s.K")
+    box.script(f"""
+        sys.path.append(os.path.abspath("site-packages"))
+        import settings
+        settings.K = int(sys.argv[1])
+        def f(a): {traced}; return a * K
+        if sys.argv[2] == "auto":
+            cf.enable(retrace="auto")
+        function = jax.jit(f) if sys.argv[2] == "auto" else cf.compile_all(f, (x,))
+        assert function(x)[0] == settings.K and (settings.K == 2 or routes(function) == [sys.argv[2]])
+    """)
+    box.run(1, "worker"), box.run(1, "cached"), box.run(2, "auto"), box.run(2, "local")
 
 
 def test_what_tracing_imports_is_imported_on_a_hit(box):

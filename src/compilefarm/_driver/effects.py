@@ -9,6 +9,7 @@ from typing import Any
 from .._files import OUR_FOLDER
 from .._fingerprint import packages, recipes
 from .._fingerprint.walk import Fingerprint
+from .._guards import writes
 from .._guards.check import Checker, PageReader
 from .._guards.guard import INSTALLED, Evidence, Guard
 from .._reasons import Code, Fallback
@@ -17,7 +18,7 @@ _shown: dict[str, Any] = {}  # By file, the warnings shown for code that is in n
 
 
 # A worker on this machine shares the caller's files and is given its environment, so few kinds of guard can differ.
-BEFORE_LOADING, OF_THE_PROCESS = ("module",), ("memo", "sharing", "unkeyed")  # Loading may import modules.
+BEFORE_LOADING, OF_THE_PROCESS = ("module",), ("memo", "query", "sharing", "unkeyed")  # Loading may import modules.
 
 
 class Differs(Fallback):
@@ -44,6 +45,14 @@ def require_alike(
 
 def refused(evidence: Evidence, fallback: Fallback) -> Evidence:
     return evidence.refused(fallback.reason, *([fallback.guard] if isinstance(fallback, Differs) else []))
+
+
+def import_again(evidence: Evidence, made: list[Any], fingerprint: Fingerprint, read_page: PageReader) -> None:
+    """Repeat the imports among a trace's writes. Raises `Differs` if a module does not come out as it did before."""
+    count = len(sys.modules)
+    writes.replay(write for write in made if write[1] == "imports")
+    if len(sys.modules) != count:
+        require_alike(evidence, fingerprint, Checker(), read_page, ())
 
 
 def warn_again(evidence: Evidence, objects: list[Any], is_for_plain_jit: bool = False) -> None:

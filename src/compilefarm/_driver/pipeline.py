@@ -202,8 +202,10 @@ def _settle(batch: "Batch", plan: Plan, found: Found, loaded: Loaded | None, low
         if lowering and loaded:
             _verify(plan.request, lowering, found, loaded)
     if not lowering:  # A trace that was made here, to verify the job, has had its effects already.
+        made = loaded.writes if loaded else []
+        effects.import_again(found.evidence, made, fingerprint, batch.page_reader(plan.request))
         effects.warn_again(found.evidence, fingerprint.objects)
-        batch.replay(loaded.writes if loaded else [])
+        batch.replay(made)
 
 
 def _build_here(batch: "Batch", plan: Plan, progress: Progress, lowering: Lowering | None) -> _Part:

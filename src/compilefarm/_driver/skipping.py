@@ -203,6 +203,9 @@ class Skipper:
             return None if convention.fields["host_callbacks"] else self.last_run.take(*wanted)
 
         loaded = load(found.artifact, request.signature, keyed.objects, True, preloaded=preloaded)
+        effects.import_again(
+            found.evidence, loaded.writes, keyed.snapshot.fingerprint, functions.page_reader(self.store)
+        )
         effects.warn_again(found.evidence, keyed.objects, is_for_plain_jit=True)
         writes.replay(loaded.writes)
         return loaded.executable

@@ -27,7 +27,7 @@ from .nodes import ATOMS, Node
 DOCS, ORDER, REDUCERS = "docstrings", "the order of attributes", "what copyreg holds for a class"
 MODULES, FILES, LINES = "the name of a module", "the path of a source file", "a line number"
 # A class can be registered with these, and `isinstance` then says so.
-_ABSTRACT = (numbers.Integral, numbers.Real, numbers.Number, collections.abc.Mapping, collections.abc.Sequence)
+ABSTRACT = (numbers.Integral, numbers.Real, numbers.Number, collections.abc.Mapping, collections.abc.Sequence)
 _USUAL_DTYPES = frozenset(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")
 SETS: dict[type, str] = {
     set: "set",
@@ -233,7 +233,7 @@ class Graph:
         self._class_notes(node, cls)
 
     def _class_notes(self, node: Node, cls: type) -> None:
-        node.add(*(issubclass(cls, abstract) for abstract in _ABSTRACT))
+        node.add(*(issubclass(cls, abstract) for abstract in ABSTRACT))
         file = packages.namespace(sys.modules.get(cls.__module__, sys)).get("__file__")
         order, has_reducer = " ".join(recipes.class_order(cls)), str(cls in copyreg.dispatch_table)
         node.unkeyed += [(ORDER, order), (MODULES, str(cls.__module__)), (FILES, str(file)), (REDUCERS, has_reducer)]

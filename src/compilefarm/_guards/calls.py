@@ -10,6 +10,7 @@ from typing import Any
 from .. import _libraries as libraries
 from .._fingerprint import packages, recipes
 from .._fingerprint.graph import DOCS, FILES, LINES, MODULES, ORDER, REDUCERS
+from .._jax import context
 from .._reasons import Code, Reason
 from . import order
 from .callers import place_of
@@ -114,11 +115,13 @@ def objection_to(code: types.CodeType, namespace: dict[str, Any], home: str | No
     words = _words(code)
     if "random" in words and not _READS_RANDOM_STATE.isdisjoint(words):
         return Reason(Code.RANDOM_STATE, "random")
-    if words & {"now", "today"} - {*code.co_names} and any("datetime64" in word or "M8" in word for word in words):
+    is_about_dates = any("datetime64" in word or "M8" in word or word == "datetime_as_string" for word in words)
+    if is_about_dates and words & {"now", "today", "local"} - {*code.co_names}:
         return Reason(Code.UNREPEATABLE, "tracing asks NumPy for the time", place_of(code, code.co_firstlineno))
     if home and libraries.is_reviewed(home):
         return None
-    if asks := words & _ABOUT_MEMORY_OR_STACK:
+    unkeyed_options = {word for word in words if word.startswith("jax_") and not context.affects_results(word)}
+    if asks := words & _ABOUT_MEMORY_OR_STACK | unkeyed_options:
         return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` uses {min(asks)}")
     deed = order.installed_dependence(code, namespace) if home else order.process_dependence(code, namespace)
     return Reason(Code.PROCESS_DEPENDENT, f"`{code.co_qualname}` {deed}") if deed else None

@@ -28,6 +28,8 @@ _KINDS = {
     "module": "the module {}",
     "source": "`{}`",
     "imported": "the presence of `{}` in sys.modules",
+    "class": "what is registered for `{}`",
+    "constant": "`{}`",
     "query": "the answer of {}",
     "unkeyed": "{}",
     "memo": "a value in the lru_cache or annotations of {}",
@@ -36,7 +38,7 @@ _KINDS = {
     "memo table": "`{}`",
 }
 # These are about installed code. A subject is a module, or `module:class:name` with the class left empty for a global.
-INSTALLED = ("source", "imported", "state", "memo table")
+INSTALLED = ("source", "imported", "class", "constant", "state", "memo table")
 
 
 class Guard(NamedTuple):

@@ -1,7 +1,7 @@
 """Finds code that asks a value what a worker's copy would answer otherwise, as in `fill is np.nan` or `view.base`.
 
 Numbers, strings and tuples count by value, so a copy of one is a new object. A copy of a view lies in other memory, and
-a copy of a set that keeps its order is of a subclass.
+a copy of a set that keeps its order is of a subclass. A worker's loggers have only the caller's levels.
 """
 
 import builtins
@@ -10,6 +10,8 @@ import contextlib
 import dis
 import functools
 import inspect
+import logging
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any, NamedTuple
@@ -23,7 +25,8 @@ _UNKNOWN = object()
 _NUMBERS_AND_TEXT = (int, float, complex, str, bytes)
 _SHARED_INTEGERS = range(-5, 257)  # Python has one object for each.
 _OF_MEMORY = ("base", "owndata", "writeable")
-_TELLING = frozenset(["nan", "set", "frozenset", *_OF_MEMORY])
+_OF_LOGGERS = ("handlers", "propagate")
+_TELLING = frozenset(["nan", "set", "frozenset", "filters", *_OF_MEMORY, *_OF_LOGGERS])
 _CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
 _LOCAL = ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME")
 
@@ -57,6 +60,10 @@ def questions_of(code: CodeType, namespace: dict[str, Any], is_users: bool) -> I
             tests.append(("looks for NaN with `in`", 2, _holds_nan))
         if type(name) is str and name in _OF_MEMORY and (op in ATTRIBUTE or _called(flow, flow.taker(at)) == "getattr"):
             tests.append((f"may ask an array for its `{name}`", 1, _may_be_an_array))
+        if op in ATTRIBUTE and name in _OF_LOGGERS:
+            tests.append((f"may ask a logger for its `{name}`", 1, _may_be_a_logger))
+        if op in ATTRIBUTE and name == "filters":
+            tests.append(("reads `warnings.filters`", 1, lambda owner: owner is warnings))
         for deed, count, test in tests:
             if holds(test, givers := flow.givers(at, count), None):
                 yield Question(flow.start_of(at), deed, functools.partial(holds, test, givers))
@@ -90,6 +97,10 @@ def _holds_nan(*values: Any) -> bool:
 
 def _may_be_an_array(value: Any) -> bool:
     return value is _UNKNOWN or issubclass(type(value), np.ndarray)
+
+
+def _may_be_a_logger(value: Any) -> bool:
+    return value is _UNKNOWN or issubclass(type(value), logging.Logger)
 
 
 def _called(flow: Flow, call: int | None) -> Any:

@@ -1,6 +1,8 @@
 """What a trace can read from outside its process's objects: files, variables, and facts about the machine."""
 
+import csv
 import hashlib
+import locale
 import logging
 import platform
 import random
@@ -72,13 +74,15 @@ def _level(name: str) -> tuple[int, bool, int]:
     return logger.getEffectiveLevel(), logger.disabled, logging.root.manager.disable
 
 
-# Native functions whose answer hardly changes in a process's life, and may be another on another machine.
+# Functions whose answer rests on a fact or a setting of the process, each with the way to read that.
 QUERIES: dict[str, Callable[[], Any]] = {
     "os.cpu_count": os.cpu_count,
     "os.sched_getaffinity": lambda: sorted(os.sched_getaffinity(0)),
     "os.uname": lambda: os.uname(),
     "os.getuid": lambda: os.getuid(),
     "sys.getrecursionlimit": sys.getrecursionlimit,
+    "locale.getencoding": lambda: "utf-8" if sys.flags.utf8_mode else locale.getencoding().lower(),
+    "_csv.reader": lambda: (csv.field_size_limit(), csv.list_dialects()),
     "_socket.gethostname": platform.node,
 }
 _OBSERVERS: dict[str, Callable[[str], Any]] = {

@@ -164,7 +164,7 @@ class Recorder:
 
     def after_job(self, only_jax_ran: bool) -> list[str]:
         try:
-            return self.state.after_job(only_jax_ran)
+            return self.state.after_job(only_jax_ran, self.imports_to_repeat)
         except Fallback:
             self.is_spoilt = True
             raise
@@ -186,6 +186,7 @@ class Recorder:
             is_read = args[2] & _ACCESS != os.O_WRONLY and not args[2] & (os.O_TRUNC | os.O_EXCL)
             if is_read and not isinstance(args[0], int):
                 self._read_path("file", args[0])
+                self._read("query", "locale.getencoding")
         elif callers.reader_of(sys._getframe(2)):
             if event in _UNSEEN:
                 self._untracked(_UNSEEN[event], sys._getframe(2))

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from .. import _libraries as libraries
 from .._digest import digest
 from .._fingerprint import packages, recipes
-from . import sources
+from . import registrations, sources
 from .copies import can_change
 from .guard import Evidence, Guard, Page
-from .outlines import Outliner
+from .outlines import CONSTANTS, Outliner
 from .state_graph import Reading, StateGraph
 
 # A class's members have two guards between them. Its code counts only if some of it runs.
@@ -37,6 +37,17 @@ def _find(module: str, path: str) -> tuple[Any, Any]:
 
 def namespace(module: str, path: str = "") -> Any:
     return _find(module, path)[1]
+
+
+def _quick_reading(kind: str, subject: str) -> str | None:
+    """For the kinds that cost less to read again than to watch. None if its module has not been imported."""
+    module, path, name = subject.split(":")
+    found, members = _find(module, path)
+    if module not in sys.modules:
+        return None
+    if kind == "class":
+        return registrations.of(found)
+    return digest(repr(members[name]) if type(members[name]) in CONSTANTS else "an object") if name in members else ""
 
 
 def _members_of_class(cls: Any, members: Any, part: str) -> dict[str, Any]:
@@ -64,6 +75,7 @@ class View:
             if package in self.graphs or libraries.is_core(package)
         }
         self._copies: dict[tuple[str, str], dict[str, Any]] = {}
+        self._quick: dict[tuple[str, str], str | None] = {}
 
     def forget_libraries(self) -> None:
         self.graphs, self._readings = (
@@ -73,6 +85,7 @@ class View:
 
     def is_current(self, with_outlines: bool = True) -> bool:
         is_same = all(graph.is_current() for graph in self.graphs.values())
+        is_same = is_same and all(_quick_reading(*subject) == text for subject, text in self._quick.items())
         return is_same and (not with_outlines or self.outliner.is_current())
 
     def read(self, kind: str, subject: str) -> Reading | None:
@@ -81,6 +94,9 @@ class View:
             return Reading(sources.of(subject))
         if kind == "imported":
             return Reading(str(subject in sys.modules))
+        if kind in ("class", "constant"):
+            text = self._quick[kind, subject] = _quick_reading(kind, subject)
+            return None if text is None else Reading(text)
         module, path, name = subject.split(":")
         package = module.partition(".")[0]
         readings = self._readings.setdefault(package, {})
@@ -166,13 +182,13 @@ class View:
                         waiting.append(inner)
 
 
-def difference(subject: str, recorded: str, found: Reading) -> list[list[Any]] | None:
+def difference(kind: str, subject: str, recorded: str, found: Reading) -> list[list[Any]] | None:
     """None if a guard holds. If it fails only by entries that a registry has here, their keys. Otherwise []."""
     theirs = Reading.parse(recorded)
     if _LAZY in (theirs, found):
         return None
     if theirs.digest != found.digest:
-        return None if _may_come_later(subject, theirs.digest, found.digest) else []
+        return None if kind == "state" and _may_come_later(subject, theirs.digest, found.digest) else []
     if any(found.entries.get(label, text) != text for label, text in theirs.entries.items()):
         return []
     return [keys for label, keys in found.keys.items() if label not in theirs.entries] or None
@@ -272,7 +288,7 @@ class Comparer:
             found = self.view.read(kind, subject)
             if (found is None or kind == "imported") and (module := subject.partition(":")[0]) not in sys.modules:
                 self._unimported.add(module)  # It will be imported afresh, as it was in the worker.
-            if found and str(found) != recorded and (keys := difference(subject, recorded, found)) is not None:
+            if found and str(found) != recorded and (keys := difference(kind, subject, recorded, found)) is not None:
                 broken.append(_Broken(Guard(kind, subject, digest(str(found))), keys))
         return broken
 

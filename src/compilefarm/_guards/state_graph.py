@@ -186,7 +186,8 @@ class StateGraph(Graph):
             node.tracked = False
             node.add("module", packages.installed_home(packages.namespace(value)))
         elif kind is functools._lru_cache_wrapper and not libraries.is_core(str(value.__module__)):
-            self._watch.add(value)
+            for holder in value, *(held for held in gc.get_referents(value) if type(held) is dict):
+                self._watch.add(holder)  # One with no limit keeps its entries in a dict.
             pairs = [pair for pair in recipes.held_by(value) if not objects_in(pair[0])]
             node.add("lru_cache", value.__wrapped__, Table(pairs, True))
         elif issubclass(kind, enum.Enum):

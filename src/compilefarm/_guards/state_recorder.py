@@ -38,6 +38,8 @@ class StateRecorder:
         self._postponed: set[_Subject] = set()
         self._names: set[str] = set()  # All that any code has mentioned.
         self._new_names: set[str] = set()
+        self._users_names: set[str] = set()  # Those that the user's code has mentioned during this job.
+        self._users_machinery: set[str] = set()  # Such modules as `sys`, if this job's code passes them around.
         self._modules: dict[str, bool] = {}  # Those that code has had in hand, and whether `_names` were tried on each.
         self._classes: set[tuple[type, str]] = set()
         self._entered: set[str] = set()  # The modules of which something is recorded.
@@ -47,6 +49,8 @@ class StateRecorder:
         """`home` is its module, or None for the user's code, whose variables the walk has covered."""
         words = {*code.co_names, *(word for word in code.co_consts if type(word) is str and word.isidentifier())}
         self._new_names |= words
+        if home is None:
+            self._users_names |= words
         if home is None or libraries.is_machinery(home):
             return
         members, outermost = state.namespace(home), code.co_qualname.partition(".")[0]
@@ -54,6 +58,8 @@ class StateRecorder:
         if isinstance(owner := members.get(outermost), type):
             self._note_class(owner)
         for use in bytecode.reach_of_body(code):
+            if not isinstance(use.root, Import) and not libraries.is_reviewed(home):
+                self._note_unwatched(home, (use.root, *use.attributes), words)
             if isinstance(use.root, Import):
                 self._follow_import(members, use.root, use.attributes, words)
             elif use.root == "globals" and not libraries.is_core(home):
@@ -71,12 +77,25 @@ class StateRecorder:
                 if type(name) is str and name.replace(".", "").isidentifier():
                     self._record_once(("imported", name))
 
+    def _note_unwatched(self, module: str, path: tuple[str, ...], words: set[str]) -> None:
+        """What a chain of attributes leads to that no fingerprint has: a registration, or a flag such as `sys.ps1`."""
+        if libraries.is_machinery(module):
+            for name in path[:1] or words:
+                self._record_once(("constant", f"{module}::{name}"))
+        value = (state.namespace(module) or {}).get(path[0]) if path else None
+        if issubclass(type(value), type):
+            self._record_once(("class", f"{module}:{path[0]}:"))
+        elif isinstance(value, types.ModuleType) and (inner := packages.installed_home(packages.namespace(value))):
+            self._note_unwatched(inner, path[1:], words)
+
     def _follow_import(self, members: Any, statement: Import, attributes: tuple[str, ...], words: set[str]) -> None:
         with contextlib.suppress(ImportError):
             name = importlib.util.resolve_name("." * statement.level + statement.module, members.get("__package__"))
             top, *rest = name.split(".")
             if packages.is_installed(name) and name in sys.modules:
                 self._follow(top, (*rest, *attributes), words)
+                if not libraries.is_reviewed(members["__name__"]):
+                    self._note_unwatched(top, (*rest, *attributes), words)
 
     def _follow(self, module: str, path: tuple[str, ...], words: set[str]) -> None:
         """Down a chain of attributes, for as long as they are modules. One that ends it may give any of `words`."""
@@ -102,9 +121,12 @@ class StateRecorder:
             members = packages.namespace(value)
             if home := packages.installed_home(members):
                 is_core = libraries.is_core(home)
+                self._users_machinery.update([home] * libraries.is_machinery(home))
                 self._want(home, [name for name, held in members.items() if not is_core or _is_a_function(held)])
         elif isinstance(value, type):
             self._note_class(value)
+            if (name := packages.installed_name(value)) and not libraries.is_machinery(name[0]):
+                self._record_once(("class", f"{name[0]}:{name[1]}:"))
         elif name := packages.installed_name(value):
             self._want(name[0], [name[1].partition(".")[0]])
 
@@ -166,7 +188,7 @@ class StateRecorder:
         for value in held:
             self.note_value(value)
 
-    def after_job(self, only_jax_ran: bool) -> list[str]:
+    def after_job(self, only_jax_ran: bool, imported: list[str]) -> list[str]:
         """The pages that cover all that has been read. Raises `Fallback` if some has changed, or is unreadable.
 
         JAX does not patch itself. So if nothing else has run since the last call, only an import can have done so.
@@ -174,7 +196,7 @@ class StateRecorder:
         new_modules = sys.modules.keys() - self._imported
         for subject in self._changes(with_outlines=bool(new_modules) or not only_jax_ran):
             before = self.recorded[subject]
-            is_changed = state.difference(subject[1], before, self._record(subject)) == []
+            is_changed = state.difference(*subject, before, self._record(subject)) == []
             if is_changed and not libraries.is_core(subject[1].partition(":")[0]):
                 raise Fallback(Code.SIDE_EFFECTS, f"{Guard(*subject, '')} changed")
         # A module may be passed around, as in `xp=jnp`, so any name that code mentions may be looked up in it.
@@ -185,11 +207,21 @@ class StateRecorder:
             if members and "._" not in home:
                 names = (new if was_tried else self._names) & members.keys()
                 self._want(home, [name for name in names if _is_a_function(members[name])])
+        self._note_what_the_walk_missed(imported)
         for subject in self._postponed:
             self._record_once(subject)
         self._postponed, self._imported = set(), self._imported | new_modules
         self._add_page(sorted(filter(packages.is_installed, new_modules)))
         return list(self.pages)
+
+    def _note_what_the_walk_missed(self, imported: list[str]) -> None:
+        """What the user's code may have read in Python's machinery, or by way of the modules that tracing imported."""
+        for home in self._users_machinery:
+            self._note_unwatched(home, (), self._users_names)
+        for name in sorted({*imported, *self._users_names} & sys.modules.keys()) if imported else ():
+            if packages.is_installed(name):
+                self._follow(name, (), self._users_names)
+        self._users_machinery, self._users_names = set(), set()
 
     def _add_page(self, imported: list[str]) -> None:
         guards = sorted((*subject, text) for subject, text in self._unpaged.items())

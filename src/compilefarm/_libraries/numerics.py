@@ -12,7 +12,7 @@ from .rules import Rules, State
 
 # Every job runs these, and they keep much that changes from trace to trace. Their settings are in the context. So only
 # their code, their constants and their tables of code are compared with a worker's.
-CORE = "jax jaxlib numpy ml_dtypes opt_einsum"
+CORE = "jax jaxlib numpy ml_dtypes"
 
 IMPURE = "numpy.ndarray.resize"  # It fails if the process holds a view of the array.
 # These call the program's listeners.
@@ -76,7 +76,7 @@ class _SciPy:
 numpy, scipy = _NumPy(), _SciPy()
 
 RULES = Rules(
-    reviewed=f"{CORE} scipy",
+    reviewed=f"{CORE} opt_einsum scipy",
     # We replace those of the first two lines. `Path` is etils's where that is installed, and only names files.
     bookkeeping={
         "jax": """

@@ -28,7 +28,9 @@ SELF_CONTAINED = """
 REVEALING = """
     inspect:currentframe inspect:stack threading:active_count threading:current_thread threading:enumerate
     threading:main_thread multiprocessing.process:current_process multiprocessing.process:parent_process
-    weakref:finalize.__init__ importlib:reload
+    weakref:finalize.__init__ importlib:reload tempfile:gettempdir tempfile:gettempdirb logging:addLevelName
+    logging:captureWarnings logging:disable logging:getLevelName logging:getLevelNamesMapping logging:setLoggerClass
+    logging:setLogRecordFactory logging:Logger.hasHandlers logging:Filterer.addFilter logging:Filterer.removeFilter
 """
 # The exceptions among the native callables of the pure modules below.
 IMPURE = """
@@ -37,18 +39,19 @@ IMPURE = """
     datetime.datetime.astimezone datetime.datetime.fromtimestamp datetime.datetime.now datetime.datetime.timestamp
     datetime.datetime.today datetime.datetime.utcnow _io.TextIOWrapper.isatty _thread.get_ident _thread.get_native_id
     _thread.RLock._is_owned _thread.RLock.locked _thread.lock.locked
-    _csv.field_size_limit _csv.register_dialect _codecs.register _codecs.register_error decimal.setcontext
+    _csv.field_size_limit _csv.reader _csv.register_dialect _codecs.register _codecs.register_error decimal.setcontext
     functools._lru_cache_wrapper.cache_clear functools._lru_cache_wrapper.cache_info
 """
 
 
 class _Settings:
-    """Those that the standard library keeps in native code. Each is empty while it is as Python starts."""
+    """Those that the standard library keeps where no guard looks. Each is empty while it is as Python starts."""
 
     _DECIMAL: Any = MappingProxyType(
         {"prec": 28, "rounding": "ROUND_HALF_EVEN", "Emin": -999999, "Emax": 999999, "clamp": 0}
     )
     _TRAPS = ("DivisionByZero", "InvalidOperation", "Overflow")
+    _hidden_modules: Any = ()
 
     @property
     def decimal_context(self) -> dict[str, Any]:
@@ -89,6 +92,19 @@ class _Settings:
         _locale.setlocale(_locale.LC_NUMERIC, name or "C")
 
     @property
+    def blocked_modules(self) -> tuple[str, ...]:
+        """Those for which `sys.modules` holds None, so that importing them fails."""
+        return tuple(sorted(name for name, module in sys.modules.copy().items() if module is None))
+
+    @blocked_modules.setter
+    def blocked_modules(self, names: tuple[str, ...]) -> None:
+        for name in self.blocked_modules:
+            del sys.modules[name]
+        sys.modules.update(self._hidden_modules)
+        self._hidden_modules = {name: sys.modules[name] for name in names if name in sys.modules}
+        sys.modules.update(dict.fromkeys(names))  # type: ignore[arg-type]
+
+    @property
     def hooks(self) -> None:
         """Raises `Fallback` if this thread has a setting that a worker cannot be given."""
         if any(type(hook) in (FunctionType, MethodType) for hook in (sys.gettrace(), sys.getprofile())):
@@ -113,7 +129,10 @@ RULES = Rules(
         "random": "_sha512",  # It is imported when a string is first used as a seed.
         "typing": "_check_generic _collect_parameters",  # Importing typing_extensions replaces them.
     },
-    carried=tuple(State(__name__, f"python.{name}", True) for name in ("decimal_context", "digits", "locale", "hooks")),
+    carried=tuple(
+        State(__name__, f"python.{name}", True)
+        for name in ("decimal_context", "digits", "locale", "blocked_modules", "hooks")
+    ),
     # argparse asks for the width of the terminal, to lay its help out.
     harmless="argparse:HelpFormatter.__init__",
     # Those that touch files or other processes raise audit events, by which they are recorded.
