@@ -150,6 +150,20 @@ def test_a_module_that_tracing_imports_sees_this_processs_settings(box, traced):
     box.run(1, "worker"), box.run(1, "cached"), box.run(2, "auto"), box.run(2, "local")
 
 
+def test_a_library_is_imported_in_the_environment_that_the_trace_set(box):
+    install(box.home / "site-packages", "plugin", "1", "import os\nK = int(os.environ.get('K', 1))")
+    box.script("""
+        sys.path.append(os.path.abspath("site-packages"))
+        def f(a):
+            os.environ["K"] = "2"
+            import plugin
+            return a
+        went(cf.compile_all(f, (x,)), sys.argv[1])
+        assert sys.modules["plugin"].K == 2
+    """)
+    box.run("worker"), box.run("cached")
+
+
 def test_what_tracing_imports_is_imported_on_a_hit(box):
     install(box.home / "site-packages", "plugin", "1", "")
     box.script("""

@@ -48,10 +48,9 @@ def refused(evidence: Evidence, fallback: Fallback) -> Evidence:
 
 
 def import_again(evidence: Evidence, made: list[Any], fingerprint: Fingerprint, read_page: PageReader) -> None:
-    """Repeat the imports among a trace's writes. Raises `Differs` if a module does not come out as it did before."""
-    count = len(sys.modules)
-    writes.replay(write for write in made if write[1] == "imports")
-    if len(sys.modules) != count:
+    """Repeat a trace's imports, in the environment that it set. Raises `Differs` if a module comes out otherwise."""
+    if any(kind == "imports" and not sys.modules.keys() >= {*names} for _, kind, names, _ in made):
+        writes.replay(write for write in made if write[0] is None)
         require_alike(evidence, fingerprint, Checker(), read_page, ())
 
 

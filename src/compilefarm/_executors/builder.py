@@ -226,7 +226,7 @@ class Builder:
             returned.require_unchanged()
             memoised, writes = memos.held(self._objects), journal.take_back() + take_memos(self._objects)
             self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
-            recorder.first_imports.require_repeatable(has_other_writes=bool(writes))
+            recorder.first_imports.require_repeatable(writes_objects=any(write.target is not None for write in writes))
             writes += [Write(None, "imports", names)] if (names := recorder.imports_to_repeat) else []
             self._require_replayable(writes)
             pages = recorder.after_job(before.fingerprint.is_jaxs_own and self._last_finished == self._jobs_taken - 1)
@@ -237,7 +237,7 @@ class Builder:
         memoised |= _first_calls(memoised, writes, self._objects, observer)
         places = {id(value): place for place, value in enumerate(self._objects if writes else ())}
         written = list(dict.fromkeys(places.get(id(write.target)) for write in writes))
-        asked |= {FILES, LINES} if any(packages.is_users_file(each.filename) for each in caught) else set()
+        asked |= {FILES, LINES} if any(map(_names_the_users_code, caught)) else set()
         evidence = Evidence(
             guards=[
                 *recorder.guards,
@@ -262,10 +262,9 @@ class Builder:
         half = lowering.traced_half()
         if reason := new_object_in(half.out_tree, self._objects):
             raise Fallback(*reason)
-        copied = copies.require_unshared(half, writes, self._objects, self._recorder.state.view.holder_of)
-        imported = set(map(id, self._recorder.first_imports.objects))
-        if any(id(each) in imported and copies.can_change(each) for each in copied):
-            raise Fallback(Code.CANNOT_RETURN, "it would be a copy of what a module that tracing imported holds")
+        imported = self._recorder.first_imports.objects
+        known = [*self._objects, *filter(pickler.goes_by_name, imported)]
+        copied = copies.require_unshared(half, writes, known, imported, self._recorder.state.view.holder_of)
         shown = [*libraries.cut_stacks(copied), *filter(objects.is_traceback, copied)]
         return {LINES} if shown else set()
 
@@ -345,6 +344,11 @@ class Builder:
         is_harmful = not isinstance(error, Exception) or is_out_of_memory(error)
         text = "".join(traceback.format_exception(error))
         return Raised(packed, summary(error), text, is_harmful, Evidence(self._recorder.guards))
+
+
+def _names_the_users_code(warning: warnings.WarningMessage) -> bool:
+    """A `ResourceWarning` only names the line that was running when an object was freed."""
+    return warning.category is not ResourceWarning and packages.is_users_file(warning.filename)
 
 
 def _first_calls(

@@ -81,11 +81,16 @@ def _is_named(value: Any) -> bool:
 
 
 def require_unshared(
-    convention: CallingConvention, writes: list[Write], known: Sequence[Any], holder_of: Callable[[Any, bool], Any]
+    convention: CallingConvention,
+    writes: list[Write],
+    known: Sequence[Any],
+    imported: Sequence[Any],
+    holder_of: Callable[[Any, bool], Any],
 ) -> list[Any]:
     """Raises `Fallback` unless all that comes back as a copy, and can change, was made by this trace and is its alone.
 
-    `holder_of` names the installed variable that holds an object, if any. Returns all that comes back as a copy.
+    `imported` is what the user's modules hold that the trace imported. `holder_of` names the installed variable that
+    holds an object, if any. Returns all that comes back as a copy.
     """
     graph = CopyGraph(known)
     stored = [write.changed for write in writes if write.kind != "memo"]
@@ -95,12 +100,15 @@ def require_unshared(
         addresses.require_none(walk)
     copied, memoised = (walk.objects for walk in walks)
     in_a_memo = set(map(id, memoised)).intersection(map(id, copied))
+    in_a_module = set(map(id, imported))
     shared = sharing.first_shared([*copied, *memoised], known)
     for value in [*copied, *memoised]:
         if subject := holder_of(value, True):
             owner = str(Guard("state", subject, ""))
         elif id(value) in in_a_memo and can_change(value):
             owner = "an lru_cache"
+        elif id(value) in in_a_module and can_change(value):
+            owner = "a module"
         elif value is shared:
             owner = "another object"
         else:

@@ -47,10 +47,10 @@ class FirstImports:
             self._objection = Reason(Code.SIDE_EFFECTS, f"it imports `{self.names[-1]}`, and changes what that holds")
         self._digest, self.objects = found.digest, found.objects
 
-    def require_repeatable(self, has_other_writes: bool) -> None:
-        """After the trace. Raises `Fallback`. If an import made the other writes, repeating both would double them."""
+    def require_repeatable(self, writes_objects: bool) -> None:
+        """After the trace. Raises `Fallback`. An import may have made or read those writes, in an unknown order."""
         self._look(may_have_changed=False)
         if self._objection:
             raise Fallback(*self._objection)
-        if self.names and has_other_writes:
+        if self.names and writes_objects:
             raise Fallback(Code.SIDE_EFFECTS, f"it both imports `{self.names[-1]}` and writes")

@@ -52,5 +52,6 @@ def observe(objects: list[Any], subject: str) -> str:
 
 def first_shared(copied: list[Any], known: Sequence[Any]) -> Any:
     """One of the objects that are to be copied, if it shares its contents with any other."""
+    copied = [each for each in copied if type(each) is not Binding]  # A variable is never copied.
     groups = _groups([*copied, *known], True) if copied else ()
     return next((copied[min(group)] for group in groups if min(group) < len(copied)), None)

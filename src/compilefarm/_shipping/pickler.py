@@ -265,6 +265,12 @@ def _as_bytes(array: np.ndarray[Any, Any]) -> Any:
     return unpickling.make_array, (np.ravel(array, order).view(np.uint8), array.dtype, array.shape, order)
 
 
+def goes_by_name(value: Any) -> bool:
+    """Whether a worker's answer only names this, if it is from a module that tracing imported."""
+    is_code = issubclass(type(value), types.FunctionType | type)
+    return issubclass(type(value), types.ModuleType) or (is_code and _own_name(value) is not None)
+
+
 def _own_name(value: Any) -> packages.Name | None:
     """Where a function or class can be found in this process, if it is defined at the top of a module."""
     found: Any = sys.modules.get(value.__module__)
