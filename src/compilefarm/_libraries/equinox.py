@@ -33,7 +33,7 @@ class Stack:
         for frame, line in traceback.walk_stack(None):
             if mark := "__equinox_jit_id__" in frame.f_code.co_varnames and frame.f_locals.get("__equinox_jit_id__"):
                 self._outer.append(mark)
-            if is_shown_in_tracebacks(frame) and not frame.f_code.co_filename.startswith(OUR_FOLDER):
+            if not frame.f_code.co_filename.startswith(OUR_FOLDER) and is_shown_in_tracebacks(frame):
                 self._outer.append(
                     traceback.FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name, lookup_line=False)
                 )
