@@ -135,6 +135,21 @@ def test_ctrl_c_skips_the_wait_at_exit_whichever_thread_gets_it(box):
     assert "Traceback" not in finished(process, input="!").stderr
 
 
+@pytest.mark.parametrize("python", [("main.py",), ("-m", "compilefarm", "build", "main.py:jobs")])
+def test_ctrl_c_is_not_lost_in_a_garbage_collection(box, python):
+    box.script("""
+        import gc, signal, threading
+        def interrupt(*_):
+            if os.path.exists("tracing") and threading.current_thread() is threading.main_thread():
+                gc.callbacks.remove(interrupt), gc.set_threshold(700), signal.raise_signal(signal.SIGINT)
+        def f(a): sign("tracing"), time.sleep(600)
+        jobs = {"f": (f, (x,))}
+        gc.callbacks.append(interrupt), gc.set_threshold(1)
+        if __name__ == "__main__":
+            with raises(KeyboardInterrupt): cf.compile_all(jobs)
+    """).run(python=python, status=130 * (len(python) > 1))
+
+
 def test_a_cache_that_takes_nothing_is_named_and_starts_no_worker(box):
     box.script("""
         import psutil

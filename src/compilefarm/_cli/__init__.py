@@ -13,6 +13,7 @@ from typing import Any
 from .._errors import UsageError, printable
 from .._files import reopen_standard_streams
 from .._settings import INTERPRET_MODES, RETRACE_MODES, settings
+from .._signals import letting_signals_through
 
 _TARGETS = (
     "file.py[:name], package.module[:name] or a TOML manifest. The name (default: jobs) is a mapping of names to "
@@ -130,7 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             settings()
         except ValueError as error:
             raise UsageError(error) from error
-        status: int = importlib.import_module(f".{options.command}", __name__).run(options)
+        status: int = letting_signals_through(importlib.import_module(f".{options.command}", __name__).run)(options)
         sys.stdout.flush()
     except UsageError as error:
         print(f"compilefarm: {printable(str(error))}", file=sys.stderr)
