@@ -212,8 +212,17 @@ def trickle(handler, over):
             handler.wfile.write(b"x")
 
 
-@pytest.mark.parametrize("stalls", ["GET", "PUT"])
-def test_ctrl_c_ends_a_process_whose_transfer_has_stalled(box, stalls):
+@pytest.mark.parametrize(
+    ("work", "stalls", "status"),
+    [
+        ("cf.compile_all(f, (x,))", "GET", -signal.SIGINT),
+        ("cf.enable(retrace='always'), jax.jit(f)(x)", "GET", -signal.SIGINT),
+        ("cf.compile_all(f, (x,))", "PUT", 0),
+        ("cf.compile_all(f, (x,)), os.write(1, b'!'), sys.exit(main(['cache', 'push']))", "PUT", 130),
+    ],
+)
+def test_ctrl_c_ends_a_process_whose_transfer_has_stalled(box, work, stalls, status):
+    """Another thread receives the signal, so nothing wakes the waiting one."""
     stalled, over = threading.Event(), threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -223,16 +232,20 @@ def test_ctrl_c_ends_a_process_whose_transfer_has_stalled(box, stalls):
         do_PUT = do_GET
 
     signing.generate(str(box.home / "ci.key"))
-    box.script("""
+    box.script(f"""
+        import signal, threading
+        from compilefarm._cli import main
         from compilefarm._storage import bucket
-        bucket.SILENCE = 600
-        cf.compile_all(lambda a: a + 1, (x,))
+        def interrupt(): os.read(0, 1), time.sleep(1), signal.raise_signal(signal.SIGINT)
+        threading.Thread(target=interrupt, daemon=True).start()
+        bucket.SILENCE, f = 600, lambda a: a + 1
+        {work}
     """)
     with serving(Handler) as port:
         process = box.start(COMPILEFARM_REMOTE="s3://team", COMPILEFARM_SIGNING_KEY="ci.key", **credentials(port))
-        assert stalled.wait(90) and (stalls == "GET" or "uploading" in process.stderr.readline())
-        process.send_signal(signal.SIGINT)
-        finished(process, -signal.SIGINT if stalls == "GET" else 0)
+        assert stalled.wait(90) and (status or "uploading" in process.stderr.readline())
+        assert status != 130 or process.stdout.read(1) == "!"
+        finished(process, status, input="!")
         over.set()
 
 

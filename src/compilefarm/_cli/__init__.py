@@ -14,6 +14,7 @@ from .._errors import UsageError, printable
 from .._files import reopen_standard_streams
 from .._settings import INTERPRET_MODES, RETRACE_MODES, settings
 from .._signals import letting_signals_through
+from .._waiting import skip_waits_at_exit
 
 _TARGETS = (
     "file.py[:name], package.module[:name] or a TOML manifest. The name (default: jobs) is a mapping of names to "
@@ -137,6 +138,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"compilefarm: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
+        skip_waits_at_exit()
         print("compilefarm: interrupted. What was finished is in the cache.", file=sys.stderr)
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

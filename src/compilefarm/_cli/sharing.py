@@ -6,6 +6,7 @@ import sys
 from .._errors import UsageError, printable
 from .._storage import eviction, functions
 from .._storage.store import Store
+from .._waiting import awaited
 
 
 def keygen(path: str) -> int:
@@ -48,7 +49,7 @@ def push(store: Store) -> int:
     private = {("programs", entry.header["program"]) for entry in entries if not may_leave(entry, store)}
     wanted = [item for item in held - private if item[0] in (functions.KIND, "programs")]
     for upload in filter(None, [remote.share(store, *item) for item in wanted]):
-        upload.result()
+        awaited(upload)
     print(f"Uploaded {remote.uploaded} objects to {printable(remote.url)}.")
     for complaint in remote.new_complaints():
         print(printable(complaint), file=sys.stderr)

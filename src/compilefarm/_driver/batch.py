@@ -25,6 +25,7 @@ from .._steps.trace import new_object_in, trace_request
 from .._steps.values import Found, Policy, Request, Stopwatch
 from .._storage import functions
 from .._storage.store import WRITES_PER_TRIM, CacheOption, Store, resolve_folder
+from .._waiting import awaited
 from . import history, pipeline
 from .driver import Course, Driver, Elsewhere, Here
 from .epochs import Epochs
@@ -159,7 +160,7 @@ class Batch:
         try:
             with plan.watch.phase("key"):
                 if plan.fetch:
-                    plan.fetch.result()
+                    awaited(plan.fetch)
                 found = look_up(keyed, store, self.checker)
         except Fallback as fallback:
             return plan._replace(keyed=None, reason=fallback.reason)

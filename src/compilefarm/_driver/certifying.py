@@ -17,7 +17,6 @@ from .._executors.messages import Parcel
 from .._executors.pool import WorkerPool
 from .._executors.scheduler import Urgency
 from .._executors.tasks import TaskBuilder
-from .._exit import wait_at_exit
 from .._fingerprint import packages
 from .._fingerprint.snapshot import Observer
 from .._guards import state
@@ -30,6 +29,7 @@ from .._storage import functions
 from .._storage.entry import Entry
 from .._storage.store import Store
 from .._unmocked import time
+from .._waiting import wait_at_exit
 from . import history, pipeline
 from .batch import Batch, Purpose
 from .job import Job

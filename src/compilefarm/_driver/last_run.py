@@ -18,6 +18,7 @@ from .._storage import programs
 from .._storage.entry import Entry
 from .._storage.store import Store
 from .._threads import Threads
+from .._waiting import awaited
 from . import history
 
 # How far loading runs ahead of use. What is loaded and then not used is held for no longer than that.
@@ -113,7 +114,7 @@ class LastRun:
                 return None
             future = self._ahead.pop(place, None)
             self._advance(place + 1)
-        if future is None or future.cancel() or future.exception():
+        if future is None or future.cancel() or awaited(future).exception():
             return None
         earlier, _ = self._stored["options"][self._loads[place].options]
         return future.result() if tuple(map(tuple, earlier)) == addresses else None

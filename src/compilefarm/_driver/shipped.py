@@ -9,6 +9,7 @@ from .._shipping.unpickling import NeedsAClass
 from .._steps.load import load
 from .._steps.values import Artifact, Request, Result, Stopwatch
 from .._storage import programs
+from .._waiting import awaited
 from .job import Job
 
 
@@ -25,7 +26,7 @@ def load_all(shipped: Sequence[Shipped]) -> list[Job | None]:
     for item, future in [(item, loaders.submit(_load, item, False)) for item in shipped]:
         jobs.append(None)
         with ignoring_errors("loading a shipped executable"):
-            jobs[-1] = _load(item, True) if isinstance(future.exception(), NeedsAClass) else future.result()
+            jobs[-1] = _load(item, True) if isinstance(awaited(future).exception(), NeedsAClass) else future.result()
     return jobs
 
 

@@ -12,11 +12,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from .._errors import summary
-from .._exit import wait_at_exit
 from .._format import REMOTE_VERSION
 from .._settings import settings
 from .._threads import Threads
 from .._unmocked import os, time
+from .._waiting import wait_at_exit
 from . import functions, secrets
 from .entry import Damaged, Entry
 from .store import Store

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 from .._format import ENTRY_VERSION
 from .._settings import settings
 from .._unmocked import open, os
+from .._waiting import awaited
 from . import eviction, locks
 from .entry import Damaged, Entry
 
@@ -168,7 +169,7 @@ class Store:
     def fetch_programs(self, keys: list[str]) -> bool:
         """Side by side. The third key of a program is the first release's, which had no remote."""
         fetches = [self.remote.fetch(self, "programs", key) for key in keys[:2] if self.remote]
-        return any(fetch.result() for fetch in fetches)
+        return any(awaited(fetch).result() for fetch in fetches)
 
     def share(self, kind: str, key: str) -> None:
         """Upload a program, or a function key's entries with all that they need, in the background."""

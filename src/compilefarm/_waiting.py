@@ -1,21 +1,40 @@
-"""Waiting, as the process ends, for work that only a later run needs."""
+"""Waits that Ctrl-C always ends.
+
+Python runs signal handlers on the main thread alone. A signal that comes just before that thread blocks, or that
+another thread receives, does not wake it. So no wait here blocks for long at a time.
+"""
 
 import contextlib
 import math
 import sys
 from collections.abc import Collection
+from concurrent import futures
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from ._unmocked import time
 
-_QUIET, _TICK = 2, 0.005  # Seconds.
+_T = TypeVar("_T")
+_QUIET, _SLICE, _TICK = 2, 0.1, 0.005  # Seconds.
 _is_interrupted = False
 
 
-def wait_at_exit(pending: "Collection[Future[Any]]", doing: str, limit: float = math.inf) -> None:
-    """`doing` has a place for the number left. Ctrl-C skips every such wait, and so does an exit that it caused."""
+def awaited(future: "Future[_T]") -> "Future[_T]":
+    while not future.done():
+        futures.wait([future], _SLICE)
+    return future
+
+
+def skip_waits_at_exit() -> None:
     global _is_interrupted
+    _is_interrupted = True
+
+
+def wait_at_exit(pending: "Collection[Future[Any]]", doing: str, limit: float = math.inf) -> None:
+    """For work that only a later run needs. `doing` has a place for the number left.
+
+    Ctrl-C skips every such wait, and so does an exit that it caused.
+    """
     if _is_interrupted or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
         return
     try:
@@ -28,11 +47,10 @@ def wait_at_exit(pending: "Collection[Future[Any]]", doing: str, limit: float = 
                 sys.stderr.flush()
             _empties(left, limit - _QUIET)
     except KeyboardInterrupt:
-        _is_interrupted = True
+        skip_waits_at_exit()
 
 
 def _empties(left: Collection[Any], seconds: float) -> bool:
-    """It polls, since one long wait would miss a signal that came just before it, or that another thread received."""
     give_up = time.monotonic() + seconds
     while left and time.monotonic() < give_up:
         time.sleep(_TICK)
