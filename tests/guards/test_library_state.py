@@ -101,6 +101,10 @@ OF_THE_PROCESS = {
     "1 + (tempfile.gettempdir() == '.')": "tempfile.tempdir = '.'",
     "len(logging.getLevelName(25))": "logging.addLevelName(25, 'OK')",
     "1 + len(logging.getLogger('app').handlers)": "logging.getLogger('app').addHandler(logging.NullHandler())",
+    "1 + (logging.getLoggerClass() is not logging.Logger)": "logging.setLoggerClass(type('L', (logging.Logger,), {}))",
+    "1 + functools.partial(logging.getLogger('db').hasHandlers)()": "logging.getLogger('db').addHandler(logging.NullHandler())",
+    "1 + (logging.root.filter(None) is False)": "logging.root.addFilter(lambda record: False)",
+    "1 + (multiprocessing.get_start_method(True) == 'spawn')": "multiprocessing.set_start_method('spawn')",
     "1 + (jax.config.jax_traceback_filtering == 'off')": "jax.config.update('jax_traceback_filtering', 'off')",
     "len(open('accent', errors='replace').read())": "locale.setlocale(locale.LC_CTYPE, 'C')",
 }
@@ -108,7 +112,7 @@ OF_THE_PROCESS = {
 
 def test_the_answer_follows_pythons_own_settings(box):
     box.script(f"""
-        import collections.abc, locale, logging, tempfile
+        import collections.abc, functools, locale, logging, multiprocessing, tempfile
         open("accent", "wb").write("\\u00e9".encode())
         with cf.Farm(workers=1) as farm:
             for traced, setting in {OF_THE_PROCESS}.items():
@@ -130,6 +134,31 @@ def test_a_value_that_a_library_has_memoised_here_counts(box, limit):
         assert cf.compile_all(lambda a: a * lib.gain(), (x,))(x)[0] == int(sys.argv[1])
     """)
     box.run(2), box.run(1), box.run(2)
+
+
+@pytest.mark.parametrize(
+    ("memo", "key"),
+    [
+        ("@functools.cache\ndef gain(key): return K", "float"),
+        ("@functools.lru_cache(8)\ndef gain(key): return K", "Mine"),
+        ("@functools.cache\ndef gain(key): return K", "mine"),
+        ("_cache = {}\ndef gain(key):\n if key not in _cache: _cache[key] = K\n return _cache[key]", "mine"),
+    ],
+)
+def test_so_does_one_whose_key_is_an_object(box, memo, key):
+    install(box.home / "site-packages", "lib", "1", f"import functools\nK = 1\n{memo}")
+    box.script(f"""
+        sys.path.append(os.path.abspath("site-packages"))
+        import lib
+        class Mine: pass
+        mine, gain = Mine(), int(sys.argv[1])
+        lib.K = gain; lib.gain({key}); lib.K = 1
+        lib.gain(Mine())  # An entry under an equal key must not hide the first.
+        function = cf.compile_all(lambda a: a * lib.gain({key}), (x,))
+        assert function(x)[0] == gain
+        print(*routes(function))
+    """)
+    assert [box.run(gain).stdout.strip() in ("worker", "cached") for gain in (2, 1, 1, 2)] == [False, True, True, False]
 
 
 @pytest.mark.parametrize("traced", ["from plugin import K", "from own import K", "import own; K = own.read()"])

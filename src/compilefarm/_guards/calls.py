@@ -86,10 +86,8 @@ def _method_name(cls: type, name: str) -> str:
     return f"{recipes.type_name(owner)}.{name}"
 
 
-def revealing_functions() -> dict[types.CodeType, types.FunctionType]:
-    named = (name.partition(":") for name in libraries.REVEALING)
-    functions = [packages.lookup(module, name) for module, _, name in named]
-    return {function.__code__: function for function in functions}
+def revealing_code() -> set[types.CodeType]:
+    return {packages.lookup(*name.split(":")).__code__ for name in libraries.REVEALING}
 
 
 def has_unknown_native_code(package: str) -> bool:

@@ -30,22 +30,21 @@ class _Thread(threading.local):
 class Monitor:
     """`on_start` is told of each code object the first time that it starts, and says whether to watch its calls.
 
-    `on_call` is told of each of those calls, with its frame, unless it is to a Python function that is not `notable`.
-    It says whether that callable is always harmless.
+    `on_call` is told of each of those calls, with its frame, unless it is to a Python function. It says whether
+    that callable is always harmless.
     """
 
     def __init__(
         self,
         on_start: Callable[[CodeType, dict[str, Any]], bool],
         on_call: Callable[[FrameType, Any], bool],
-        notable: dict[CodeType, FunctionType],
     ) -> None:
         self._on_start, self._on_call, self._is_watching = on_start, on_call, False
         self.thread = _Thread()
-        self.notable, self._notable_functions = notable, set(notable.values())
         self._harmless: set[Any] = set()
         self._on_return: dict[CodeType, Callable[[Any], None]] = {}
         self._before: dict[int, tuple[CodeType, Callable[[FrameType], None], Container[int]]] = {}  # By the code's id.
+        self._at_start: dict[int, tuple[CodeType, Callable[[FrameType], None]]] = {}  # Likewise.
         if sys.version_info >= (3, 12):
             # It stays on, because each switch makes Python throw away all that it has specialised.
             self._tool = next(tool for tool in (4, 3, 5, 2, 1, 0) if sys.monitoring.get_tool(tool) is None)
@@ -59,7 +58,6 @@ class Monitor:
         else:
             self._watches: dict[int, bool] = {}  # Whether each code object's calls are watched, by its id.
             self._seen: list[CodeType] = []  # This keeps those ids from being used again.
-            self._notable_ids = set(map(id, notable))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -85,6 +83,10 @@ class Monitor:
         self._before[id(code)] = code, listener, offsets
         if sys.version_info >= (3, 12):
             self._add_event(code, sys.monitoring.events.INSTRUCTION)
+
+    def at_start(self, code: CodeType, listener: Callable[[FrameType], None]) -> None:
+        """For `on_start` to call. Tell the listener of this start of the code, and of each later one."""
+        self._at_start[id(code)] = code, listener
 
     def _is_listened_to(self, frame: FrameType) -> bool:
         """Tells the listener, if the instruction that is about to run has one."""
@@ -116,9 +118,11 @@ class Monitor:
                 return sys.monitoring.DISABLE
             if not self._is_watching or self.thread.pauses:
                 return None
-            if self._on_start(code, sys._getframe(1).f_globals):
+            if id(code) not in self._at_start and self._on_start(code, sys._getframe(1).f_globals):
                 self._add_event(code, sys.monitoring.events.CALL)
-            return sys.monitoring.DISABLE
+            if id(code) not in self._at_start:
+                return sys.monitoring.DISABLE
+            return self._at_start[id(code)][1](sys._getframe(1))
 
         def _stepped(self, code: CodeType, offset: int) -> Any:
             return None if self._is_listened_to(sys._getframe(1)) else sys.monitoring.DISABLE
@@ -127,10 +131,7 @@ class Monitor:
             if function is map or function is iter:  # They call their first argument, with no event.
                 function = first if callable(first) else len
             kind = type(function)
-            if kind is FunctionType:
-                if function not in self._notable_functions:
-                    return
-            elif kind in _LASTING and function in self._harmless:
+            if kind is FunctionType or (kind in _LASTING and function in self._harmless):
                 return
             if self._is_watching and not self.thread.pauses:
                 self._judge(sys._getframe(1), function)
@@ -151,8 +152,8 @@ class Monitor:
                     return None
                 self._seen.append(code)
                 is_watched = self._watches[id(code)] = self._on_start(code, frame.f_globals)
-            if id(code) in self._notable_ids and frame.f_back and self._watches.get(id(frame.f_back.f_code)):
-                self._profile(frame.f_back, "c_call", self.notable[code])
+            if id(code) in self._at_start and self._is_watching and not self.thread.pauses:
+                self._at_start[id(code)][1](frame)
             if not is_watched and sys.getprofile() is None:
                 return None
             sys.setprofile(self._profile if is_watched else None)

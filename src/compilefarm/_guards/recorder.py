@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -58,7 +58,8 @@ class Recorder:
         self.is_spoilt = False  # An installed cache may hide something that no guard can stand for.
         self._asked_by_installed_code: set[str] = set()
         self._packages: set[str] = set()  # Those that are known to have no native code that is not pure.
-        self._monitor = monitor.Monitor(self._note_start, self._note_call, calls.revealing_functions())
+        self._monitor = monitor.Monitor(self._note_start, self._note_call)
+        self._revealing = calls.revealing_code()
         self._thread, self._lock = self._monitor.thread, threading.RLock()
         self._recording = self._is_silent = False
         self._folder = ""
@@ -259,6 +260,8 @@ class Recorder:
             if home and packages.is_trusted(home):
                 return False
             self.state.note_code(code, home)
+            if home and (code in self._revealing or libraries.is_revealing(home, code.co_name)):
+                self._monitor.at_start(code, functools.partial(self._note_revealing, home))
             if home and not libraries.has_its_calls_watched(home):
                 return False
             if not home or home.partition(".")[0] not in sys.stdlib_module_names:
@@ -276,6 +279,10 @@ class Recorder:
         self._note_packages([home] if home else [])
         return True
 
+    def _note_revealing(self, home: str, frame: FrameType) -> None:
+        if (caller := frame.f_back) and str(caller.f_globals.get("__name__")).split(".")[0] != home.split(".")[0]:
+            self._untracked(f"calls {home}.{frame.f_code.co_qualname.removesuffix('.__init__')}", caller, True)
+
     def _object(self, reason: Reason, home: str | None) -> None:
         self.objection, self.is_spoilt = self.objection or reason, self.is_spoilt or bool(home)
 
@@ -287,14 +294,8 @@ class Recorder:
 
     def _note_call(self, frame: FrameType, function: Any) -> bool:
         """Says whether any call of this is harmless."""
-        name, started = (
-            calls.native_name(function),
-            vars(function).get("__init__") if type(function) is type else function,
-        )
-        if type(started) is FunctionType and started.__code__ in self._monitor.notable:
-            name = f"{started.__module__}.{started.__qualname__.removesuffix('.__init__')}"
-            self._untracked(f"calls {name}", frame, True)
-        elif name == "_random.Random.seed":
+        name = calls.native_name(function)
+        if name == "_random.Random.seed":
             if frame.f_locals.get("a") is None:
                 self._untracked("makes a random.Random with no seed", frame, True)
         elif name in _WRITES_TO_A_FILE:

@@ -183,7 +183,7 @@ class View:
 
 
 def difference(kind: str, subject: str, recorded: str, found: Reading) -> list[list[Any]] | None:
-    """None if a guard holds. If it fails only by entries that a registry has here, their keys. Otherwise []."""
+    """None if a guard holds. If it fails only by entries that a table has only here, their keys. Otherwise []."""
     theirs = Reading.parse(recorded)
     if _LAZY in (theirs, found):
         return None
@@ -191,7 +191,7 @@ def difference(kind: str, subject: str, recorded: str, found: Reading) -> list[l
         return None if kind == "state" and _may_come_later(subject, theirs.digest, found.digest) else []
     if any(found.entries.get(label, text) != text for label, text in theirs.entries.items()):
         return []
-    return [keys for label, keys in found.keys.items() if label not in theirs.entries] or None
+    return [key for label, keys in found.keys.items() if label not in theirs.entries for key in keys] or None
 
 
 def _may_come_later(subject: str, theirs: str, ours: str) -> bool:

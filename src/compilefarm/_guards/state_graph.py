@@ -44,7 +44,7 @@ class Reading(NamedTuple):
 
     digest: str
     entries: dict[str, str] = {}  # noqa: RUF012
-    keys: dict[str, list[Any]] = {}  # noqa: RUF012  (For a registry's entry, the objects in its key.)
+    keys: dict[str, list[list[Any]]] = {}  # noqa: RUF012  (For an entry, the objects in each key that has its label.)
     classes: tuple[type, ...] = ()  # The installed ones that it holds. Their members have guards of their own.
     has_a_secret: bool = False  # It holds the value of an environment variable.
     sets: tuple[Any, ...] = ()  # Those that it holds whose order differs by process. The digest leaves that order out.
@@ -131,7 +131,7 @@ class StateGraph(Graph):
     def read(self, value: Any, namespace: Any = None) -> Reading:
         """An object with no state is known by the variable of `namespace` that holds it."""
         entries: dict[str, str] = {}
-        keys: dict[str, list[Any]] = {}
+        keys: dict[str, list[list[Any]]] = {}
         classes: list[type] = []
         met: set[int] = set()
 
@@ -155,9 +155,12 @@ class StateGraph(Graph):
                     tables += 1
                     for key, held in table.pairs:
                         label = f"{path}/{tables} {walk(key, '//')}"
-                        entries[label] = walk(held, label)
-                        if not table.is_memo:
-                            keys[label] = objects_in(key)
+                        found, in_key = walk(held, label), objects_in(key)
+                        # Two keys may be alike and yet not equal.
+                        entries[label] = "+".join(sorted({*entries.get(label, found).split("+"), found}))
+                        # An installed name is the same in a worker, so its entry there has this label.
+                        if not table.is_memo or not all(map(_is_installed, in_key)):
+                            keys.setdefault(label, []).append(in_key)
             return hasher.hexdigest()
 
         try:
@@ -188,8 +191,7 @@ class StateGraph(Graph):
         elif kind is functools._lru_cache_wrapper and not libraries.is_core(str(value.__module__)):
             for holder in value, *(held for held in gc.get_referents(value) if type(held) is dict):
                 self._watch.add(holder)  # One with no limit keeps its entries in a dict.
-            pairs = [pair for pair in recipes.held_by(value) if not objects_in(pair[0])]
-            node.add("lru_cache", value.__wrapped__, Table(pairs, True))
+            node.add("lru_cache", value.__wrapped__, Table(recipes.held_by(value), True))
         elif issubclass(kind, enum.Enum):
             self._watch.add(attributes := recipes.attributes(value))
             node.add("member", kind, value._name_, value._value_)
@@ -257,7 +259,7 @@ class StateGraph(Graph):
             is_apart = table.is_memo or (self._is_reviewed and objects_in(pair[0]))
             (apart if is_apart else kept).append(pair)
         node.add_items((key, self.member(key, value)) for key, value in kept)
-        if table.is_memo:  # A worker's key that holds an object matches none of the caller's.
+        if table.is_memo and self._is_reviewed:
             apart = [pair for pair in apart if not objects_in(pair[0])]
         self._entries[id(node)] = Table(apart, table.is_memo)
 
@@ -293,6 +295,10 @@ class StateGraph(Graph):
 _IMMUTABLE = (np.dtype, np.generic, enum.Enum, re.Pattern, range, slice, types.MethodType, types.BuiltinMethodType)
 _IMMUTABLE += (staticmethod, classmethod, types.GenericAlias, types.UnionType)  # type: ignore[assignment]
 _IMMUTABLE += (types.MemberDescriptorType, types.GetSetDescriptorType)  # type: ignore[assignment]
+
+
+def _is_installed(value: Any) -> bool:
+    return callable(value) and bool(packages.installed_name(value))
 
 
 def _is_empty(value: Any) -> bool:

@@ -46,6 +46,7 @@ _PURE, _IMPURE = _names(*(rules.pure for rules in _ALL)), _names(python.IMPURE, 
 _CARRIED = [state for rules in _ALL for state in rules.carried]
 _AMBIENT = [*python.RULES.carried, *numerics.RULES.carried]
 HARMLESS, REVEALING = _names(*(rules.harmless for rules in _ALL)), _names(python.REVEALING, numerics.REVEALING)
+_ALL_REVEALING, _RECORDED = _names(python.ALL_REVEALING), _names(python.RECORDED)
 
 
 def is_core(module: str) -> bool:
@@ -66,6 +67,12 @@ def has_its_calls_watched(module: str) -> bool:
 
 def is_self_contained(module: str) -> bool:
     return module.partition(".")[0] in _SELF_CONTAINED
+
+
+def is_revealing(module: str, name: str) -> bool:
+    """For a function that `REVEALING` does not list. A private one runs only for a public one, or for the collector."""
+    is_private = name.startswith(("_", "<")) and name != "__init__"
+    return module.partition(".")[0] in _ALL_REVEALING and not is_private and name not in _RECORDED
 
 
 @functools.cache

@@ -27,11 +27,12 @@ SELF_CONTAINED = """
 # The exceptions: functions of those modules that hand such an answer to their caller, or act after the trace.
 REVEALING = """
     inspect:currentframe inspect:stack threading:active_count threading:current_thread threading:enumerate
-    threading:main_thread multiprocessing.process:current_process multiprocessing.process:parent_process
-    weakref:finalize.__init__ importlib:reload tempfile:gettempdir tempfile:gettempdirb logging:addLevelName
-    logging:captureWarnings logging:disable logging:getLevelName logging:getLevelNamesMapping logging:setLoggerClass
-    logging:setLogRecordFactory logging:Logger.hasHandlers logging:Filterer.addFilter logging:Filterer.removeFilter
+    threading:main_thread weakref:finalize.__init__ importlib:reload
 """
+# These packages are mostly settings that a worker is not given, so each of their functions counts as revealing too.
+ALL_REVEALING = "logging multiprocessing tempfile"
+# The exceptions, by name. What they read has a guard, and a record that is logged is seen as it is handled.
+RECORDED = "cpu_count critical debug error exception getChild getEffectiveLevel getLogger info isEnabledFor log warning"
 # The exceptions among the native callables of the pure modules below.
 IMPURE = """
     builtins.breakpoint builtins.input builtins.set.pop
