@@ -95,6 +95,71 @@ def test_a_loop_of_one_operation_is_counted():
     assert rows(chain, x) == {"for _ in range(150):": 150, "a = jnp.sin(a)": 150}
 
 
+def gate(a, angle):
+    return jnp.sin(a) * angle + jnp.cos(a)
+
+
+def basis(a, depth):
+    if not depth:
+        return jnp.sin(a)
+    return sum(basis(a + side, depth - 1) for side in (0, 1)) * a
+
+
+def rule(gain):
+    return lambda a: jnp.sin(a * gain) + jnp.cos(a) * 2
+
+
+def scanned(unroll):
+    return lambda a: jax.lax.scan(lambda b, angle: (gate(b, angle), None), a, np.arange(70.0), unroll=unroll)[0]
+
+
+ANGLES = np.arange(40, dtype=np.float32)
+VALUES = list(map(float, range(150)))
+# A function that has no Python loop, what is said of it, and the same function after that edit.
+UNROLLED = {
+    "reduce": (lambda a: functools.reduce(gate, ANGLES, a), "the 40 calls", lambda a: jax.lax.scan(lambda b, angle: (gate(b, angle), None), a, ANGLES)[0]),
+    "map": (lambda a: jnp.stack(list(map(functools.partial(gate, a), ANGLES))), "the 40 calls", lambda a: jax.vmap(gate, (None, 0))(a, ANGLES)),
+    "sum": (lambda a: sum([a] * 150, a), "150 separate values", lambda a: jnp.broadcast_to(a, (151, 4)).sum(0)),
+    "a list": (lambda a: jnp.array([a[0], *VALUES]), "151 separate values", lambda a: jnp.append(a[0], np.array(VALUES))),
+    "unroll": (scanned(32), "the loop's body 38 times", scanned(1)),
+    "unroll it all": (scanned(True), "the loop's body 70 times", scanned(1)),
+    "switch": (lambda a: jax.lax.switch(3, [rule(gain) for gain in ANGLES], a), "40 branches", lambda a: rule(jnp.array(ANGLES)[3])(a)),
+    "recursion": (lambda a: basis(a, 6), "compiled 64 times", None),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", UNROLLED)
+def test_repeats_that_are_no_python_loop_are_named(name):
+    function, cause, mended = UNROLLED[name]
+    (only,) = said(function, x)
+    assert cause in only and "test_explain.py" in only
+    if mended:
+        assert surveyed(function, x).census.kinds.total() >= 3 * surveyed(mended, x).census.kinds.total()
+        at_once = functools.partial(cf.jit, cache=False, interpret="all")
+        np.testing.assert_allclose(at_once(mended)(x), at_once(function)(x), rtol=2e-3)
+
+
+def test_a_recursive_function_has_one_row_for_each_line():
+    assert rows(lambda a: basis(a, 6), x)["return jnp.sin(a)"] == 64
+
+
+def test_deep_derivatives_come_before_a_short_loop():
+    def layers(a):
+        for _ in range(4):
+            a = jnp.tanh(a * 2)
+        return a
+
+    first, second = said(functools.reduce(lambda f, _: jax.grad(f), range(4), layers), 1.0)
+    assert "nested 4 deep" in first and "its 4 steps" in second
+
+
+def test_a_short_function_of_large_calls_is_not_generated_code():
+    def short(a):
+        return jax.scipy.linalg.expm(jnp.diag(a)) + jax.random.binomial(jax.random.key(0), 20, a) + jnp.quantile(a, 0.3)
+
+    assert said(short, x)[0].startswith("No known cause")
+
+
 def straight(name, shape, length):
     space = {"jnp": jnp}
     exec(compile("def f(a):\n" + " a = jnp.sin(a) * a\n" * length + " return a", name, "exec"), space)
@@ -132,7 +197,7 @@ def test_tiny_arrays_spread_over_many_functions_are_not_generated_code():
 
 
 def test_generated_code_and_nested_derivatives():
-    assert "such as a generator writes" in said(*straight("generated.py", (), 600))[0]
+    assert "such as a generator writes" in said(*straight("generated.py", (), 150))[0]
     fourth = functools.reduce(lambda f, _: jax.grad(f), range(4), lambda a: jnp.tanh(jnp.sin(a) * a))
     assert "Derivatives are nested" in said(fourth, 1.0)[0]
     long, a = straight("once.py", (32, 32), 60)
@@ -173,7 +238,7 @@ def test_a_script_and_a_target_are_timed_and_drawn(box, subject):
     assert re.search(r"400 operations: tracing \S+ s, lowering \S+ s, XLA (over )?\S+ s", result.stdout)
     assert "script.py:3 is unrolled: its 200 steps" in result.stdout and not box.entries()
     assert ("given ['-k', '--run'] (3,)" in result.stderr) == is_run and "given" not in result.stdout
-    assert ("chain: compiled twice" in result.stdout) == is_run
+    assert ("chain: compiled twice" in result.stdout) == ("chain, called at script.py:8" in result.stdout) == is_run
     page = (box.home / "flames.html").read_text()
     assert re.search(r'width:100.00%"><span class="loop".*&lt;img', page) and "<img" not in page
 

@@ -44,7 +44,9 @@ def on_time(survey: Survey) -> Iterator[str]:
     yield f"{total:,} operation{'' if total == 1 else 's'}{': ' * bool(times)}{', '.join(times)}."
     if "compile" not in seconds or total < causes.SMALL:
         return
-    most = f"Most of the time goes to {_PHASES[max(seconds, key=seconds.__getitem__)]}."
+    longest = max(seconds, key=seconds.__getitem__)
+    part = "Most" if seconds[longest] > sum(seconds.values()) / 2 else "The largest part"
+    most = f"{part} of the time goes to {_PHASES[longest]}."
     if seconds.get("trace", 0) > sum(seconds.values()) / 2:
         yield f"{most} `--interpret all` still traces, so it would help little. `--retrace auto` skips that next time."
     elif survey.can_be_interpreted:
@@ -70,13 +72,15 @@ def _tree(survey: Survey) -> Iterator[str]:
 
 
 def _rows(frames: list[Frame], least: float, above: tuple[Place, ...]) -> Iterator[tuple[Frame, int]]:
-    """It passes over a line that is shown above, and a library's frame that only calls another of its own."""
+    """It passes over a line shown above, a map over one leaf, and a library's frame that only calls its own."""
     for frame in frames:
         if frame.operations >= least:
             place, inner = frame.place, frame.children[0] if frame.children else None
             hands_on = inner and inner.operations == frame.operations and _library(place) == _library(inner.place) != ""
             is_new = place not in above and (place.kind != "line" or place[:2] not in [each[:2] for each in above])
-            is_shown = is_new and not (hands_on and place.kind == "line")
+            is_shown = (
+                is_new and not (hands_on and place.kind == "line") and (place.kind != "leaves" or frame.steps > 1)
+            )
             yield from [(frame, len(above))] * is_shown
             yield from _rows(frame.children, least, (*above, place) if is_shown else above)
 

@@ -1,26 +1,57 @@
 """Why a program is slow to compile, and the edit that mends it. Only a cause with a large share is named."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .._files import working_folder
 from .._fingerprint import packages
 from .._interpreter.allowance import Cost
-from .._jax.census import Frame, Kind, Place
+from .._jax.census import Census, Frame, Kind, Place, Repeater
 from .._sizes import format_size
 from .._steps.survey import Survey
 
 SMALL = 100  # Operations. No edit makes such a program much faster to compile.
 _LARGE_SHARE = 0.25
-_MANY_STEPS, _MANY_LEAVES, _MANY_COPIES, _MANY_CONDS = 4, 8, 16, 4
-_MANY_OPERATIONS = 1000
+_MANY_COPIES, _MANY_CONDS, _MANY_CALLS = 16, 4, 200
+_ROLL = "Use jax.lax.scan or jax.lax.fori_loop, or jax.vmap if the steps are independent."
+# For each way of repeating operations, the fewest steps that are worth an edit, and the advice.
+_REPEATS: dict[Repeater, tuple[int, str]] = {
+    "loop": (4, "The loop at {place} is unrolled: its {steps:,} steps are each traced and compiled. " + _ROLL),
+    "calls": (
+        8,
+        "{place} is an unrolled loop: the {steps:,} calls that it makes are each traced and compiled. " + _ROLL,
+    ),
+    "unroll": (4, "`unroll` at {place} has XLA compile the loop's body {steps:,} times. Set it to 1."),
+    "leaves": (
+        8,
+        "jax.tree.map repeats its operations for each of {steps:,} leaves. Keep the leaves stacked in a few arrays, "
+        "padded if need be, and use jax.vmap. If all that you do to them is elementwise, keep them as one array from "
+        "call to call, made outside the jit with jax.flatten_util.ravel_pytree.",
+    ),
+    "items": (
+        32,
+        "{place} goes through {steps:,} separate values, with operations for each. Keep them in one array, made "
+        "outside the jit if they are arguments, and compute on that.",
+    ),
+    "switch": (
+        8,
+        "The switch at {place} has {steps:,} branches, and each is compiled. Merge those that differ only in their "
+        "numbers, and take the numbers from an array by the index.",
+    ),
+    "recursion": (
+        16,
+        "{place} starts a recursion, which is unrolled: some of its lines are traced and compiled {steps:,} times. "
+        "Compute each value once, level by level, with each level in one array or one step of jax.lax.scan.",
+    ),
+}
 
 
 class Cause(NamedTuple):
     share: float  # Of the operations.
     text: str
+    factor: float = 1  # By which it multiplies those operations, if that is known.
 
 
 def file_of(place: Place) -> str:
@@ -38,15 +69,16 @@ def usual_limit(operations: int) -> float:
 
 
 def advice(survey: Survey) -> list[str]:
-    """The largest share comes first, to the nearest tenth."""
+    """The largest share comes first, to the nearest tenth, and among equal shares the largest factor."""
     census, total = survey.census, survey.census.kinds.total()
     causes = [cause for cause in _causes(survey) if cause.share >= _LARGE_SHARE] if total >= SMALL else []
-    said = [f"{min(share, 1):.0%}: {text}" for share, text in sorted(causes, key=lambda cause: -round(cause.share, 1))]
-    if survey.seconds.get("compile", 0) >= usual_limit(total):
+    causes.sort(key=lambda cause: (-round(cause.share, 1), -cause.factor))
+    said = [f"{min(cause.share, 1):.0%}: {cause.text}" for cause in causes]
+    if census.frames and survey.seconds.get("compile", 0) >= usual_limit(total):  # JAX's own code has no frames.
         said.append(
             "XLA takes far longer than a trace of this size should. That is usually fusion: a value that is shifted or "
-            "sliced several ways is computed again for each use, and this multiplies along a chain. Break the chain "
-            "with jax.lax.scan over its steps."
+            "sliced several ways is computed again for each use, and this multiplies along a chain. If the chain "
+            "has steps, break it with jax.lax.scan over them."
         )
     said += [
         f"{where(constant.place)} captures a constant of {format_size(constant.size)} ({constant.kind}). "
@@ -59,7 +91,6 @@ def advice(survey: Survey) -> list[str]:
 
 
 def _causes(survey: Survey) -> list[Cause]:
-    """Nested derivatives come last, since they only multiply what the others make."""
     kinds, total = survey.census.kinds, survey.census.kinds.total()
 
     def share(is_wanted: Callable[[Kind], bool]) -> float:
@@ -82,13 +113,14 @@ def _causes(survey: Survey) -> list[Cause]:
     )
     causes.append(Cause(share(lambda kind: kind.conds >= _MANY_CONDS), text))
     if all(cause.share < _LARGE_SHARE for cause in causes):
-        causes += _generated(survey.census.frames, total, share(lambda kind: kind.is_tiny))
+        causes += _generated(survey.census, total, share(lambda kind: kind.is_tiny))
+    depth = survey.census.derivatives
     text = (
-        "Derivatives are nested, and each multiplies the operations. "
+        f"Derivatives are nested {depth} deep, and each multiplies the operations. "
         "Shrink the function under them, or give its costly part a jax.custom_jvp. For high orders in one direction, "
         "use jax.experimental.jet."
     )
-    causes.append(Cause(share(lambda kind: kind.derivatives > 1), text))
+    causes.append(Cause(share(lambda kind: kind.derivatives > 1), text, 2 ** (depth - 1)))
     return causes
 
 
@@ -98,42 +130,36 @@ def _outermost(frames: list[Frame], is_wanted: Callable[[Frame], bool]) -> Itera
 
 
 def _repeats(frames: list[Frame], total: int) -> Iterator[Cause]:
+    """Lines that go through equally many items are taken to go through one list, and are one cause."""
+
     def is_repeat(frame: Frame) -> bool:
-        if frame.place.kind == "leaves":
-            return frame.steps >= _MANY_LEAVES
-        return frame.steps >= _MANY_STEPS and frame.alike >= 0.5
+        return frame.steps >= _REPEATS[frame.repeater][0] and (frame.repeater != "loop" or frame.alike >= 0.5)
 
-    operations, steps = Counter[Place](), Counter[Place]()
+    groups = defaultdict[Place | int, list[Frame]](list)
     for frame in _outermost(frames, is_repeat):
-        operations[frame.place] += frame.operations
-        steps[frame.place] = max(steps[frame.place], frame.steps)
-    for place, count in operations.items():
-        if place.kind == "leaves":
-            text = (
-                f"jax.tree.map repeats its operations for each of {steps[place]:,} leaves. Keep the leaves stacked in "
-                "a few arrays, padded if need be, and use jax.vmap. If all that you do to them is elementwise, join "
-                "them with jax.flatten_util.ravel_pytree or optax.flatten."
-            )
-        else:
-            text = (
-                f"The loop at {where(place)} is unrolled: its {steps[place]:,} steps are each traced and compiled. "
-                f"Use jax.lax.scan or jax.lax.fori_loop, or jax.vmap if the steps are independent.{_whose(place)}"
-            )
-        yield Cause(count / total, text)
+        groups[frame.steps if frame.repeater == "items" else frame.place].append(frame)
+    for group in groups.values():
+        first = max(group, key=lambda frame: frame.steps)
+        text = _REPEATS[first.repeater][1].format(place=where(first.place), steps=first.steps)
+        whose = "" if first.repeater == "leaves" else _whose(first.place)
+        yield Cause(sum(frame.operations for frame in group) / total, text + whose, first.steps)
 
 
-def _generated(frames: list[Frame], total: int, tiny: float) -> Iterator[Cause]:
+def _generated(census: Census, total: int, tiny: float) -> Iterator[Cause]:
     remedy = (
         "Group the terms that have one form, keep their numbers and indices in arrays, and compute each group at "
         "once. If few share a form, no edit helps."
     )
-    uneven = [
-        each for each in _outermost(frames, lambda frame: frame.steps >= 8) if each.operations >= _LARGE_SHARE * total
-    ]
-    for frame in uneven:
-        text = f"The loop at {where(frame.place)} generates {frame.steps:,} steps that differ, so no scan fits it."
-        yield Cause(frame.operations / total, f"{text} {remedy}{_whose(frame.place)}")
-    if not uneven and total >= _MANY_OPERATIONS and tiny >= 0.75 and _most_in_one_function(frames, total) >= total / 2:
+    operations, steps = Counter[Place](), Counter[Place]()
+    for frame in _outermost(census.frames, lambda frame: frame.repeater == "loop" and frame.steps >= 8):
+        operations[frame.place] += frame.operations
+        steps[frame.place] = max(steps[frame.place], frame.steps)
+    uneven = [place for place, count in operations.items() if count >= _LARGE_SHARE * total]
+    for place in uneven:
+        text = f"The loop at {where(place)} generates {steps[place]:,} steps that differ, so no scan fits it."
+        yield Cause(operations[place] / total, f"{text} {remedy}{_whose(place)}")
+    is_long = census.most_calls >= _MANY_CALLS and _most_in_one_function(census.frames, total) >= total / 2
+    if not uneven and is_long and tiny >= 0.75:
         yield Cause(tiny, f"It is long code on scalars and tiny arrays, such as a generator writes. {remedy}")
 
 
@@ -151,4 +177,4 @@ def _most_in_one_function(frames: list[Frame], total: int) -> int:
 def _whose(place: Place) -> str:
     if packages.is_users_file(place.file):
         return ""
-    return f" The loop is in {file_of(place).partition(os.sep)[0]}, so look there for an option that avoids it."
+    return f" That is in {file_of(place).partition(os.sep)[0]}, so look there for an option that avoids it."

@@ -2,27 +2,32 @@
 
 import functools
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
+from .._fingerprint import packages
 from .._jax import compiling, executing
+from .._jax.census import Place
 from .._jax.compiling import Program, Provider
 from .._steps import survey
 from .._steps.survey import Survey
 from .._unmocked import time
+from .causes import SMALL, where
 
 _TRACED = "/jax/core/compile/jaxpr_trace_duration"
 _MOST, _SMALLEST_SHARE = 5, 0.05
 _ALIKE = "Its arguments were placed differently. Give them to jax.device_put with a device before the first call."
-_PATIENCE = 30  # Seconds.
+_PATIENCE, _NOTICEABLE = 30, 0.5  # Seconds.
 
 
 class _Compile(NamedTuple):
     name: str
     jaxpr: Any  # None for `.lower().compile()`, which does not show it.
     seconds: dict[str, float]
+    caller: Place | None
 
     def finding(self, is_cut_short: bool = False) -> tuple[str, Survey | None]:
         if self.jaxpr is None:
@@ -30,7 +35,8 @@ class _Compile(NamedTuple):
                 f"{self.name}: XLA {self.seconds['compile']:.2f} s. To see into it, give it to explain as a job.",
                 None,
             )
-        return self.name, survey.of_jaxpr(self.jaxpr, self.seconds)._replace(is_cut_short=is_cut_short)
+        heading = f"{self.name}, called at {where(self.caller)}" if self.caller else self.name
+        return heading, survey.of_jaxpr(self.jaxpr, self.seconds)._replace(is_cut_short=is_cut_short)
 
 
 class Watcher:
@@ -54,7 +60,7 @@ class Watcher:
     def _compile(self, jaxpr: Any, seconds: dict[str, float], called: float | None, program: Program) -> Any:
         started = time.perf_counter()
         seconds = seconds | ({"lower": started - called} if called else {})
-        so_far = _Compile(program.name, jaxpr, seconds | {"compile": _PATIENCE})
+        so_far = _Compile(program.name, jaxpr, seconds | {"compile": _PATIENCE}, _users_line())
         timer = threading.Timer(_PATIENCE, lambda: self._show(*so_far.finding(True)))
         timer.start()
         try:
@@ -69,9 +75,20 @@ class Watcher:
 
     def findings(self) -> list[tuple[str, Survey | None]]:
         slow = [each for each in self._slowest if sum(each.seconds.values()) >= _SMALLEST_SHARE * self.seconds]
-        return [
+        found = [
             (f"{each.name}: compiled twice from one trace, for {each.seconds['compile']:.2f} s more. {_ALIKE}", None)
             if each.jaxpr is not None and any(other.jaxpr is each.jaxpr for other in slow[:place])
             else each.finding()
             for place, each in enumerate(slow)
         ]
+        return [(heading, surveyed) for heading, surveyed in found if not (surveyed and _is_trivial(surveyed))]
+
+
+def _is_trivial(surveyed: Survey) -> bool:
+    is_small = surveyed.census.kinds.total() < SMALL and not surveyed.census.constants
+    return is_small and sum(surveyed.seconds.values()) < _NOTICEABLE
+
+
+def _users_line() -> Place | None:
+    places = (Place(frame.f_code.co_filename, line, "") for frame, line in traceback.walk_stack(None))
+    return next((place for place in places if packages.is_users_file(place.file)), None)

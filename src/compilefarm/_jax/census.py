@@ -5,10 +5,11 @@ An inner jaxpr counts at each of its calls, since XLA inlines them, but is looke
 
 import dis
 import functools
+import itertools
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
@@ -21,6 +22,11 @@ _OVER_LEAVES = os.path.join(_JAX, "_src", "tree_util.py")
 _SMALLEST_SHARE, _DEEPEST = 0.005, 120  # Of a frame in the tree.
 _LARGE = 1_000_000  # Bytes.
 _FEW_ITEMS = 128
+_RECURSES = 4  # A function that is this deep within itself is recursive. Nested modules of one class seldom are.
+
+# What makes a frame's operations again and again. "calls" are made by native code, such as `functools.reduce`, and
+# "items" are those of a list that native code or JAX goes through.
+Repeater = Literal["loop", "leaves", "unroll", "switch", "recursion", "calls", "items"]
 
 
 class Place(NamedTuple):
@@ -34,7 +40,8 @@ class Frame(NamedTuple):
     place: Place
     operations: int
     times: int  # How often the program holds it. A loop counts each step.
-    steps: int  # In one run of a loop.
+    repeater: Repeater
+    steps: int  # The repeats in one run of it.
     alike: float  # The share of a loop's steps that make the same operations on the same shapes.
     children: "list[Frame]"
 
@@ -64,6 +71,8 @@ class Census(NamedTuple):
     frames: list[Frame]
     inlined: list[Inlined]
     constants: list[Constant]
+    most_calls: int  # That are written out in one function.
+    derivatives: int  # The commonest depth of nesting. Under a custom rule, JAX counts some levels twice.
 
 
 def take(jaxpr: Any, is_plumbing: Callable[[str], bool]) -> Census:
@@ -71,7 +80,9 @@ def take(jaxpr: Any, is_plumbing: Callable[[str], bool]) -> Census:
     taker = _Taker(functools.cache(lambda file: file.startswith(_JAX) or is_plumbing(file)))
     top = taker.body(jaxpr)
     frames = _frames({top.root: (1, 1)}, _SMALLEST_SHARE * top.kinds.total(), _DEEPEST)
-    return Census(top.kinds, frames, _inlined(list(taker.bodies.values())), list(taker.constants.values()))
+    inlined, most_calls = _inlined(list(taker.bodies.values())), max(map(len, taker.calls.values()), default=0)
+    depth = next((depth for depth, _ in taker.depths.most_common() if depth > 1), 2)
+    return Census(top.kinds, frames, inlined, list(taker.constants.values()), most_calls, depth)
 
 
 class _Node:
@@ -84,6 +95,12 @@ class _Node:
         self.operations = self.visits = 0
         self.visit_began = self.step_began = -1
         self.steps: list[int] = []  # A hash of what each made.
+        self.repeater: tuple[Repeater, int] | None = None  # With its steps, if an equation shows them.
+        self.stacks = Counter[Any]()  # The calls into JAX that its own line makes, by traceback.
+
+
+def _innermost_shown(path: list[_Node]) -> _Node:
+    return next((node for node in reversed(path) if node.place), path[0])
 
 
 class _Body:
@@ -121,6 +138,7 @@ class _Body:
                 node.steps[-1] = hash((node.steps[-1], id(path[-1]), made))
             if at >= shared:
                 node.visit_began, node.visits = now, node.visits + 1
+        _innermost_shown(path).stacks[traceback] += 1
         self._path, self._last_seen[traceback] = path, now
 
 
@@ -130,13 +148,16 @@ class _Taker:
         self._loops: dict[int, list[tuple[int, int]]] = {}
         self.bodies: dict[int, _Body] = {}  # Each comes after those that it calls.
         self.constants: dict[int, Constant] = {}
+        self.calls = defaultdict[int, set[int]](set)  # Their offsets, by the id of their code.
+        self.depths = Counter[int]()  # The equations, by the derivatives around them in their own jaxpr.
 
     def body(self, closed: Any) -> _Body:
         if id(closed) in self.bodies:
             return self.bodies[id(closed)]
         jaxpr, constants = jaxprs.opened(closed)
         body, captured = _Body(jaxpr), dict(zip(map(id, jaxpr.constvars), constants, strict=False))
-        path_of, followed = functools.cache(functools.partial(self._path, body.root)), set[int]()
+        recursive = self._recursive({equation.source_info.traceback for equation in jaxpr.eqns})
+        path_of, followed = functools.cache(functools.partial(self._path, body.root, recursive)), set[int]()
         for equation in jaxpr.eqns:
             traceback, transforms = equation.source_info.traceback, str(equation.source_info.name_stack)
             path, shapes = path_of(traceback), [getattr(each.aval, "shape", ()) for each in equation.outvars]
@@ -145,7 +166,7 @@ class _Taker:
             if is_call:
                 followed.add(id(traceback))
                 body.follow(path, traceback, tuple(shapes[:1]))
-            operations = self._count(body, equation, path[-1], is_call, transforms.count("jvp("), shapes)
+            operations = self._count(body, equation, path, is_call, transforms.count("jvp("), shapes)
             for node in path:
                 node.operations += operations
             for operand in equation.invars:
@@ -153,23 +174,40 @@ class _Taker:
         self.bodies[id(closed)] = body
         return body
 
-    def _count(self, body: _Body, equation: Any, node: _Node, is_call: bool, derivatives: int, shapes: Any) -> int:
-        operations, conds = 0, equation.primitive.name == "cond"
+    def _count(
+        self, body: _Body, equation: Any, path: list[_Node], is_call: bool, derivatives: int, shapes: Any
+    ) -> int:
+        operations, conds, copies = 0, equation.primitive.name == "cond", _unrolled(equation)
+        line = _innermost_shown(path)
+        self.depths[derivatives] += 1
+        if copies > 1:
+            line.repeater = "unroll", copies
+        elif conds and len(equation.params["branches"]) > 2:
+            line.repeater = "switch", len(equation.params["branches"])
         for inner in map(self.body, _inner_jaxprs(equation)):
             for kind, count in inner.kinds.items():
-                body.kinds[Kind(kind.conds + conds, kind.derivatives + derivatives, kind.is_tiny)] += count
-            operations += inner.kinds.total()
-            body.own += 0 if inner.is_jit else inner.own
-            body.inner[inner] += 1
-            node.copies[inner.root] += 1
-            node.calls[inner.root] += is_call
+                body.kinds[Kind(kind.conds + conds, kind.derivatives + derivatives, kind.is_tiny)] += count * copies
+            operations += inner.kinds.total() * copies
+            body.own += 0 if inner.is_jit else inner.own * copies
+            body.inner[inner] += copies
+            path[-1].copies[inner.root] += copies
+            path[-1].calls[inner.root] += is_call * copies
         if not operations:
             body.kinds[Kind(0, derivatives, all(math.prod(shape) <= _FEW_ITEMS for shape in shapes))] += 1
             body.own += 1
         return operations or 1
 
-    def _path(self, root: _Node, traceback: Any) -> list[_Node]:
-        path = [root]
+    def _recursive(self, tracebacks: Iterable[Any]) -> set[int]:
+        """The ids of the functions that call themselves, if need be through JAX or a comprehension."""
+        found = set()
+        for codes in (traceback.raw_frames()[0] for traceback in tracebacks if traceback):
+            shown = [id(code) for code in codes if code.co_name[0] != "<" and not self._is_hidden(code.co_filename)]
+            found |= {code for code, run in itertools.groupby(shown) if len(list(run)) >= _RECURSES}
+        return found
+
+    def _path(self, root: _Node, recursive: set[int], traceback: Any) -> list[_Node]:
+        """All calls of a recursive function count as made by the line that made the first."""
+        path, entered = [root], dict[int, int]()
 
         def enter(code: CodeType, offset: int, kind: Any, is_shown: bool) -> None:
             children, key = path[-1].children, (id(code), offset, kind != "line")
@@ -180,17 +218,21 @@ class _Taker:
 
         for code, offset in reversed(list(zip(*traceback.raw_frames(), strict=True))) if traceback else ():
             is_shown, is_map = not self._is_hidden(code.co_filename), code.co_filename == _OVER_LEAVES
+            if id(code) in recursive:
+                del path[entered.setdefault(id(code), len(path)) :]
+                _innermost_shown(path).repeater = "recursion", 0
             if id(code) not in self._loops:
                 self._loops[id(code)] = _loops(code)
             for head in [head for head, end in self._loops[id(code)] if head <= offset < end]:
                 enter(code, head, "leaves" if is_map else "loop", is_shown or is_map)
             if is_shown:
                 enter(code, offset, "line", True)
+                self.calls[id(code)].add(offset)
         return path
 
     def _weigh(self, value: Any, aval: Any, path: list[_Node]) -> None:
         if value is not None and hasattr(aval, "shape") and (size := aval.size * aval.dtype.itemsize) >= _LARGE:
-            place = next((node.place for node in reversed(path) if node.place), None)
+            place = _innermost_shown(path).place
             self.constants.setdefault(id(value), Constant(place, f"{aval.dtype}{list(aval.shape)}", size))
 
 
@@ -216,11 +258,29 @@ def _frames(parents: _Weights, least: float, depth: int) -> list[Frame]:
     frames = []
     for place, group in groups.items():
         if (operations := sum(node.operations * copies for node, (copies, _) in group.items())) >= least:
-            longest = max(group, key=lambda node: len(node.steps))
-            steps = round(len(longest.steps) / max(longest.visits, 1))
-            alike = max(Counter(longest.steps).values(), default=0) / max(len(longest.steps), 1)
-            frames.append(Frame(place, operations, times[place] or 1, steps, alike, _frames(group, least, depth - 1)))
+            frame = Frame(place, operations, times[place] or 1, "calls", 1, 1, _frames(group, least, depth - 1))
+            frames.append(_with_repeats(frame, list(group)))
     return sorted(frames, key=lambda frame: -frame.operations)
+
+
+def _with_repeats(frame: Frame, nodes: list[_Node]) -> Frame:
+    if frame.place.kind != "line":
+        longest = max(nodes, key=lambda node: len(node.steps))
+        steps = round(len(longest.steps) / max(longest.visits, 1))
+        alike = max(Counter(longest.steps).values(), default=0) / max(len(longest.steps), 1)
+        return frame._replace(repeater=frame.place.kind, steps=steps, alike=alike)
+    if shown := [node.repeater for node in nodes if node.repeater]:
+        repeater, steps = max(shown, key=lambda each: each[1])
+        large = [child for child in frame.children if child.operations >= frame.operations / 10]
+        steps = steps or min((child.times for child in large), default=0) // frame.times
+        return frame._replace(repeater=repeater, steps=steps)
+    if 2 * sum(child.operations for child in frame.children) < frame.operations:
+        items = max(max(node.stacks.values(), default=0) // max(node.visits, 1) for node in nodes)
+        return frame._replace(repeater="items", steps=items)
+    largest = frame.children[0]
+    return frame._replace(
+        steps=largest.times // (max(largest.steps, 1) if largest.place.kind != "line" else 1) // frame.times
+    )
 
 
 def _inlined(bodies: list[_Body]) -> list[Inlined]:
@@ -237,6 +297,14 @@ def _inlined(bodies: list[_Body]) -> list[Inlined]:
 def _inner_jaxprs(equation: Any) -> Iterator[Any]:
     for value in equation.params.values():
         yield from filter(jaxprs.is_jaxpr, value if isinstance(value, tuple | list) else [value])
+
+
+def _unrolled(equation: Any) -> int:
+    """How often XLA is given a scan's body. The steps that are left over get copies of their own."""
+    if equation.primitive.name != "scan" or not isinstance(length := equation.params["length"], int):
+        return 1
+    unroll = min(equation.params["unroll"] or length, length) or 1
+    return unroll + length % unroll
 
 
 def _loops(code: CodeType) -> list[tuple[int, int]]:
