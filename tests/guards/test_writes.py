@@ -65,6 +65,28 @@ def test_a_stored_tracer_means_local_and_that_is_remembered(farm):
         assert function.reports[0].seconds.keys() & {"unused"} == phases
 
 
+def test_an_inner_jit_that_writes_does_so_once_for_all_its_calls(farm):
+    def outcome(jit):
+        counts = {"traces": 0}
+
+        @jax.jit
+        def inner(a):
+            counts["traces"] += 1
+            return a * counts["traces"]
+
+        return jit(lambda a: inner(a) + 1)(x).tolist(), inner(x).tolist(), counts
+
+    for _ in range(2):
+        assert outcome(lambda f: farm.compile_all(f, (x,))) == outcome(jax.jit)
+
+
+def test_an_inner_jit_is_no_obstacle_to_another_write(farm):
+    for route in "worker", "cached":
+        seen, inner = [], jax.jit(lambda a: a * 2)
+        went(farm.compile_all(lambda a, seen=seen, inner=inner: seen.append(1) or inner(a), (x,)), route)
+        assert seen == [1]
+
+
 class Dated(UserWarning):
     pass
 

@@ -34,6 +34,7 @@ from .pipeline import Plan, Progress
 
 _TICK = 0.5
 _WRITABLE = ("variable", "environment", "file", "exists")  # The kinds of guard that an earlier job can break.
+_NEED_JAXS_TRACE = (Code.NEW_OBJECT, Code.INNER_JIT_WRITES)  # Other calls of the program must share it.
 _LARGE = 1 << 14  # Bytes, compressed. Loading a smaller program beside Python code only fights for the GIL.
 
 
@@ -227,7 +228,7 @@ class Batch:
         """With what the trace wrote, if it is to be certified."""
         self._note_change()
         request = plan.request
-        if not (reason and reason.code is Code.NEW_OBJECT) and not self.is_traced_by_jax(request):
+        if not (reason and reason.code in _NEED_JAXS_TRACE) and not self.is_traced_by_jax(request):
             keyed = writes.Journal(plan.keyed.objects) if plan.keyed and plan.order and plan.order.only_lowers else None
             with self._epochs.of(request) as (epoch, journal):
                 lowering: Lowering = trace_request(request, epoch, plan.watch)

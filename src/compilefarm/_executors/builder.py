@@ -20,7 +20,7 @@ import psutil
 
 from .. import _libraries as libraries
 from .._errors import is_out_of_memory, log_ignored, summary
-from .._fingerprint import packages
+from .._fingerprint import packages, wrappers
 from .._fingerprint.graph import FILES, LINES
 from .._fingerprint.parts import contrast, differences
 from .._fingerprint.snapshot import Observer, Snapshot
@@ -225,6 +225,7 @@ class Builder:
                 raise Fallback(*next(iter(self._unpickled.doubts), fallback.reason)) from None
             returned.require_unchanged()
             memoised, writes = memos.held(self._objects), journal.take_back() + take_memos(self._objects)
+            _require_no_inner_writer(self._jitted, writes, self._objects, observer)
             self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
             recorder.first_imports.require_repeatable(writes_objects=any(write.target is not None for write in writes))
             writes += [Write(None, "imports", names)] if (names := recorder.imports_to_repeat) else []
@@ -349,6 +350,15 @@ class Builder:
 def _names_the_users_code(warning: warnings.WarningMessage) -> bool:
     """A `ResourceWarning` only names the line that was running when an object was freed."""
     return warning.category is not ResourceWarning and packages.is_users_file(warning.filename)
+
+
+def _require_no_inner_writer(jitted: Any, writes: list[Write], reached: list[Any], observer: Observer) -> None:
+    """JAX keeps an inner jit's trace for its other calls. A replayed write leaves none, so they would write again."""
+    written = {id(write.target) for write in writes if write.kind != "memo"}
+    for inner in filter(objects.is_jit, reached if written else ()):
+        is_inner = inner is not wrappers.jit_inside(jitted)
+        if is_inner and written & {*map(id, fingerprint(observer.graph, {"": inner}).objects)}:
+            raise Fallback(Code.INNER_JIT_WRITES, getattr(inner, "__name__", "?"))
 
 
 def _first_calls(
