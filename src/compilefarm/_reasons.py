@@ -49,7 +49,7 @@ class Code(enum.Enum):
     COPY_DIFFERS = "a worker's copy of it is not the same: {subject}"
     UNREPEATABLE = "{subject} at {detail}, so it is traced every time. Pass the value in, or see COMPILEFARM_TRUST"
     NEW_OBJECT = "its result holds a new object that is equal only to itself ({subject}), so JAX's own trace serves it"
-    INNER_JIT_WRITES = "tracing writes to what the inner jit `{subject}` uses, so JAX's own trace serves it"
+    INNER_WRITES = "tracing writes to what the inner jit or body `{subject}` uses, so JAX's own trace serves it"
     SIDE_EFFECTS = "tracing has side effects: {subject}"
     RANDOM_STATE = "tracing has side effects: the global state of `{subject}` changed"
     OUTSIDE_KEY = "tracing {subject} by a way that the key cannot follow"
@@ -85,7 +85,7 @@ REMEDIES = {
     **dict.fromkeys([Code.NOT_PICKLED, Code.NOT_UNPICKLED, Code.COPY_DIFFERS, Code.OUTSIDE_KEY], _BY_ARGUMENT),
     **dict.fromkeys([Code.NEW_OBJECT, Code.CANNOT_RETURN, Code.TRACES_DIFFER, Code.TRACE_REUSED], _BY_ARGUMENT),
     **dict.fromkeys(
-        [Code.SIDE_EFFECTS, Code.INNER_JIT_WRITES, Code.RANDOM_STATE, Code.SPEAKS], "Do that outside the function"
+        [Code.SIDE_EFFECTS, Code.INNER_WRITES, Code.RANDOM_STATE, Code.SPEAKS], "Do that outside the function"
     ),
     Code.HANDLER: "Call the function outside it",
     Code.EDITABLE: "Install it without -e",

@@ -31,6 +31,32 @@ def test_a_result_with_a_new_object_matches_eval_shapes(farm, retrace):
     assert routes(function) == ["retraced"] and traces == [1]
 
 
+def global_draws():
+    np.random.seed(0)
+    return lambda: np.random.random()
+
+
+def own_draws():
+    generator = np.random.default_rng(0)
+    return lambda: generator.random()
+
+
+def generated_items():
+    items = (float(item) for item in range(1, 9))
+    return lambda: next(items)
+
+
+@pytest.mark.parametrize("retrace", ["auto", "always"])
+@pytest.mark.parametrize("source", [global_draws, own_draws, generated_items])
+def test_a_trace_with_a_new_object_takes_each_number_once(farm, source, retrace):
+    def outcome(jit):
+        take, seen = source(), []
+        result, _ = jit(lambda a: (seen.append(1) or a + take(), Rule()))(x)
+        return result.tolist(), take(), seen
+
+    assert outcome(lambda f: farm.compile_all(f, (x,), retrace=retrace)) == outcome(jax.jit)
+
+
 def test_a_callback_reads_a_view_of_the_callers_array(farm):
     table = np.zeros((2, 3), np.float32)
 

@@ -65,11 +65,12 @@ def test_a_stored_tracer_means_local_and_that_is_remembered(farm):
         assert function.reports[0].seconds.keys() & {"unused"} == phases
 
 
-def test_an_inner_jit_that_writes_does_so_once_for_all_its_calls(farm):
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, lambda f: lambda a: jax.lax.cond(a[0] > 9, f, f, a)])
+def test_an_inner_function_that_writes_does_so_once_for_all_its_calls(farm, wrap):
     def outcome(jit):
         counts = {"traces": 0}
 
-        @jax.jit
+        @wrap
         def inner(a):
             counts["traces"] += 1
             return a * counts["traces"]

@@ -21,7 +21,7 @@ from .._jax.program import Lowering
 from .._reasons import Code, Fallback, Reason
 from .._steps.key import key
 from .._steps.look_up import look_up
-from .._steps.trace import new_object_in, trace_request
+from .._steps.trace import trace_request
 from .._steps.values import Found, Policy, Request, Stopwatch
 from .._storage import functions
 from .._storage.store import WRITES_PER_TRIM, CacheOption, Store, resolve_folder
@@ -34,7 +34,7 @@ from .pipeline import Plan, Progress
 
 _TICK = 0.5
 _WRITABLE = ("variable", "environment", "file", "exists")  # The kinds of guard that an earlier job can break.
-_NEED_JAXS_TRACE = (Code.NEW_OBJECT, Code.INNER_JIT_WRITES)  # Other calls of the program must share it.
+_NEED_JAXS_TRACE = (Code.NEW_OBJECT, Code.INNER_WRITES)  # Other calls of the program must share it.
 _LARGE = 1 << 14  # Bytes, compressed. Loading a smaller program beside Python code only fights for the GIL.
 
 
@@ -230,11 +230,8 @@ class Batch:
         request = plan.request
         if not (reason and reason.code in _NEED_JAXS_TRACE) and not self.is_traced_by_jax(request):
             keyed = writes.Journal(plan.keyed.objects) if plan.keyed and plan.order and plan.order.only_lowers else None
-            with self._epochs.of(request) as (epoch, journal):
-                lowering: Lowering = trace_request(request, epoch, plan.watch)
-                if not new_object_in(lowering.traced_half().out_tree, journal.objects):
-                    return lowering, keyed.writes() if keyed else []
-                journal.take_back()
+            if lowering := self._epochs.trace(request, plan.watch):
+                return lowering, keyed.writes() if keyed else []
         return trace_request(request, None, plan.watch), []
 
     def replay(self, made: list[Any]) -> None:

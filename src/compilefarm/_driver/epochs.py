@@ -1,7 +1,6 @@
 """Which of the jobs that a request traces here may reuse each other's inner traces."""
 
-import contextlib
-from collections.abc import Iterator
+import os
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,16 @@ import numpy as np
 from .._errors import ignoring_errors
 from .._fingerprint.narrowing import KeyGraph
 from .._fingerprint.nodes import Node
-from .._guards.writes import Journal
+from .._guards.outside import random_states
+from .._guards.writes import Journal, replay
 from .._jax import context, objects
-from .._steps.values import Request
+from .._jax.program import Lowering
+from .._steps.trace import new_object_in, trace_request
+from .._steps.values import Request, Stopwatch
 
 
 class _Reach(KeyGraph):
-    """Only finds objects, so it hashes no array, and passes over what it cannot describe."""
+    """It hashes no array, and passes over what it cannot describe."""
 
     def _describe(self, node: Node, value: Any) -> None:
         with ignoring_errors("describing an object"):
@@ -23,15 +25,18 @@ class _Reach(KeyGraph):
                 node.tracked = False
             else:
                 super()._describe(node, value)
+            return
+        if hasattr(type(value), "__next__"):  # Nothing shows how far a generator has got, so it counts as changed.
+            node.add(os.urandom(16))
 
-    def objects(self, *roots: Any) -> list[Any]:
+    def nodes(self, *roots: Any) -> list[Node]:
         nodes: dict[int, Node] = {}
         pending = list(roots)
         while pending:
             if id(node := self.node(pending.pop())) not in nodes:
                 nodes[id(node)] = node
                 pending += node.children
-        return [node.numbered for node in nodes.values() if node.tracked]
+        return list(nodes.values())
 
 
 class Epochs:
@@ -43,16 +48,26 @@ class Epochs:
     def begin(self) -> None:
         self._epoch, self._calls, self._reach = context.new_epoch(), set[Any](), _Reach(narrows=False)
 
-    @contextlib.contextmanager
-    def of(self, request: Request) -> Iterator[tuple[int, Journal]]:
-        """A repeated job shares nothing, since both would compile one lowering at once."""
-        function = objects.function_of(request.jitted)
-        if (id(function), request.signature) in self._calls:
+    def trace(self, request: Request, watch: Stopwatch) -> Lowering | None:
+        """None if the trace was undone, because its result holds a new object and so must be JAX's own."""
+        roots = function, _ = objects.function_of(request.jitted), request.signature
+        if (id(function), request.signature) in self._calls:  # Both jobs would compile one lowering at once.
             self.begin()
         self._calls.add((id(function), request.signature))
-        journal = Journal(self._reach.objects(function, request.signature))
+        nodes = self._reach.nodes(*roots)
+        before, journal = _state(nodes), Journal([node.numbered for node in nodes if node.tracked])
         try:
-            yield self._epoch, journal
+            lowering: Lowering = trace_request(request, self._epoch, watch)
+            if new_object_in(lowering.traced_half().out_tree, journal.objects):
+                made = journal.take_back()
+                if _state(_Reach(narrows=False).nodes(*roots)) == before:
+                    return None
+                replay(made)  # It drew a number or took an item, and a second trace would get the next one.
+            return lowering
         finally:
             if journal.writes():
                 self.begin()
+
+
+def _state(nodes: list[Node]) -> object:
+    return {node.head for node in nodes}, random_states()

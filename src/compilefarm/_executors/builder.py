@@ -20,14 +20,15 @@ import psutil
 
 from .. import _libraries as libraries
 from .._errors import is_out_of_memory, log_ignored, summary
-from .._fingerprint import packages, wrappers
+from .._fingerprint import packages
 from .._fingerprint.graph import FILES, LINES
 from .._fingerprint.parts import contrast, differences
-from .._fingerprint.snapshot import Observer, Snapshot
+from .._fingerprint.snapshot import Observer
 from .._fingerprint.target import target
 from .._fingerprint.walk import fingerprint
 from .._guards import confinement, copies, memos, outside, sharing
 from .._guards.guard import Evidence, Guard
+from .._guards.inner import InnerTraces
 from .._guards.recorder import Recorder
 from .._guards.writes import Journal, Write, take_memos
 from .._jax import context, devices, objects
@@ -212,7 +213,7 @@ class Builder:
                     return Outdated() if self._jobs_taken > 1 else Refused(Reason(Code.COPY_DIFFERS), before.parts)
                 self._objects, ambient = before.fingerprint.objects, _ambient_state()
                 recorder.state.before_job(observer.graph.installed)
-                journal = Journal(self._objects)
+                journal, inner = Journal(self._objects), InnerTraces(self._jitted, self._objects)
                 caught.clear()
             posing = devices.posing() if self._platform else devices.watching_listings(self._doubt_devices)
             returned = memos.Returned(self._objects)
@@ -225,8 +226,13 @@ class Builder:
                 raise Fallback(*next(iter(self._unpickled.doubts), fallback.reason)) from None
             returned.require_unchanged()
             memoised, writes = memos.held(self._objects), journal.take_back() + take_memos(self._objects)
-            _require_no_inner_writer(self._jitted, writes, self._objects, observer)
-            self._require_unchanged(before, self._observe(task).snapshot(self._jitted, signature), ambient)
+            self._require_same_process(ambient)
+            # These two tell the caller to use JAX's own trace, so they come before a change to the job's objects.
+            inner.require_no_writer(writes, observer.graph)
+            if not task.only_counts and (reason := new_object_in(traced.traced_half().out_tree, self._objects)):
+                raise Fallback(*reason)
+            if (after := self._observe(task).snapshot(self._jitted, signature)).digest != before.digest:
+                raise Fallback(Code.SIDE_EFFECTS, differences(before.parts, after.parts))
             recorder.first_imports.require_repeatable(writes_objects=any(write.target is not None for write in writes))
             writes += [Write(None, "imports", names)] if (names := recorder.imports_to_repeat) else []
             self._require_replayable(writes)
@@ -261,8 +267,6 @@ class Builder:
     def _require_faithful_copies(self, lowering: Lowering, writes: list[Write]) -> set[str]:
         """Returns what the copies show of the things that a key leaves out."""
         half = lowering.traced_half()
-        if reason := new_object_in(half.out_tree, self._objects):
-            raise Fallback(*reason)
         imported = self._recorder.first_imports.objects
         known = [*self._objects, *filter(pickler.goes_by_name, imported)]
         copied = copies.require_unshared(half, writes, known, imported, self._recorder.state.view.holder_of)
@@ -317,12 +321,10 @@ class Builder:
         category = (kind.__module__, kind.__qualname__) if place is None else place
         return category, str(caught.message), caught.filename, caught.lineno
 
-    def _require_unchanged(self, before: Snapshot, after: Snapshot, ambient: dict[Reason, Any]) -> None:
+    def _require_same_process(self, ambient: dict[Reason, Any]) -> None:
         """Once what can be replayed has been taken back."""
         if self._unpickled.doubts:
             raise Fallback(*self._unpickled.doubts[0])
-        if after.digest != before.digest:
-            raise Fallback(Code.SIDE_EFFECTS, differences(before.parts, after.parts))
         for reason, value in _ambient_state().items():
             if value != ambient[reason]:
                 raise Fallback(*reason)
@@ -350,15 +352,6 @@ class Builder:
 def _names_the_users_code(warning: warnings.WarningMessage) -> bool:
     """A `ResourceWarning` only names the line that was running when an object was freed."""
     return warning.category is not ResourceWarning and packages.is_users_file(warning.filename)
-
-
-def _require_no_inner_writer(jitted: Any, writes: list[Write], reached: list[Any], observer: Observer) -> None:
-    """JAX keeps an inner jit's trace for its other calls. A replayed write leaves none, so they would write again."""
-    written = {id(write.target) for write in writes if write.kind != "memo"}
-    for inner in filter(objects.is_jit, reached if written else ()):
-        is_inner = inner is not wrappers.jit_inside(jitted)
-        if is_inner and written & {*map(id, fingerprint(observer.graph, {"": inner}).objects)}:
-            raise Fallback(Code.INNER_JIT_WRITES, getattr(inner, "__name__", "?"))
 
 
 def _first_calls(
