@@ -236,7 +236,13 @@ class Builder:
             recorder.first_imports.require_repeatable(writes_objects=any(write.target is not None for write in writes))
             writes += [Write(None, "imports", names)] if (names := recorder.imports_to_repeat) else []
             self._require_replayable(writes)
-            pages = recorder.after_job(before.fingerprint.is_jaxs_own and self._last_finished == self._jobs_taken - 1)
+            follows_a_refusal = self._last_finished != self._jobs_taken - 1
+            try:
+                pages = recorder.after_job(before.fingerprint.is_jaxs_own and not follows_a_refusal)
+            except Fallback:
+                if follows_a_refusal:  # What that job read was never checked, so the fault may be that job's.
+                    return Outdated()
+                raise
             self._last_finished = self._jobs_taken
         if any(write.kind != "imports" for write in writes):  # A cache could hide them from the next job.
             self._parcel = None
