@@ -31,6 +31,43 @@ def test_a_result_with_a_new_object_matches_eval_shapes(farm, retrace):
     assert routes(function) == ["retraced"] and traces == [1]
 
 
+@pytest.mark.parametrize("retrace", ["auto", "always"])
+@pytest.mark.parametrize("edited", ["scale", "inner", "rate"])
+def test_a_result_with_a_new_object_follows_an_edit_that_jaxs_own_trace_predates(farm, retrace, edited):
+    settings = {"scale": 1.0, "inner": 1.0, "rate": 1.0}
+    inner = jax.jit(lambda a: a * settings["inner"])
+
+    def init(a):
+        rule = Rule()
+        rule.rate = settings["rate"]
+        return inner(a) * settings["scale"], rule
+
+    jax.eval_shape(inner if edited == "inner" else init, x)
+    for settings[edited] in 2.0, 3.0:
+        result, rule = farm.compile_all(init, (x,), retrace=retrace)(x)
+        assert (result * rule.rate).tolist() == (x * settings[edited]).tolist()
+
+
+@pytest.mark.parametrize("retrace", ["auto", "always"])
+def test_a_new_optimizer_matches_that_of_an_earlier_eval_shape(farm, retrace):
+    optax = pytest.importorskip("optax")
+    states = pytest.importorskip("flax.training.train_state", exc_type=ImportError)
+
+    def init(a):
+        return states.TrainState.create(apply_fn=None, params={"w": a}, tx=optax.adamw(optax.linear_schedule(1, 0, 9)))
+
+    expected = jax.tree.structure(jax.eval_shape(init, x))
+    assert jax.tree.structure(farm.compile_all(init, (x,), retrace=retrace)(x)) == expected
+
+
+def test_the_next_job_is_not_blamed_for_what_a_refused_one_read(tmp_path):
+    optax = pytest.importorskip("optax")  # Its schedules name absl's logging, whose flags cannot be fingerprinted.
+    with cf.Farm(workers=1, cache=tmp_path) as farm:
+        refused = farm.compile_all(lambda a: (optax.linear_schedule(1, 0, 9)(a), Rule()), (x,))
+        inner = jax.jit(lambda a: a * 2)
+        assert routes(refused) + routes(farm.compile_all(lambda a: inner(a), (x,))) == ["local", "worker"]
+
+
 def global_draws():
     np.random.seed(0)
     return lambda: np.random.random()

@@ -242,6 +242,17 @@ def test_a_background_request_answers_before_its_worker_and_writes_once(box):
     assert box.run().stdout == "tracing\n"
 
 
+def test_a_background_request_does_not_answer_from_a_trace_that_predates_an_edit(box):
+    box.script("""
+        GAIN = 2
+        inner = jax.jit(lambda a: a * GAIN)
+        inner(x)
+        GAIN = 3
+        print(cf.compile_all(lambda a: inner(a), (x,), wait=False, interpret="all")(x)[0])
+    """)
+    assert box.run().stdout == "3.0\n"
+
+
 def test_an_interpreted_function_is_compiled_when_it_is_waited_for_or_saved(box):
     box.script("""
         function = cf.jit(lambda a: jnp.sin(a), interpret="all")

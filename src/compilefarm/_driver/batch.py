@@ -15,8 +15,10 @@ from .._executors.scheduler import Urgency
 from .._fingerprint.snapshot import Observer
 from .._guards import writes
 from .._guards.check import Checker
+from .._guards.inner import is_any_among
 from .._guards.outside import random_states
 from .._jax import capabilities
+from .._jax.context import traced_functions
 from .._jax.program import Lowering
 from .._reasons import Code, Fallback, Reason
 from .._steps.key import key
@@ -75,7 +77,7 @@ class Batch:
         self.pages = functions.Pages() if pages is None else pages
         self._changes, self._written = 0, list[Any]()
         self._epochs = Epochs()
-        self._digests: dict[Job, str] = {}  # Of the snapshots that went to workers.
+        self._digests: dict[Job, str] = {}  # Of the snapshots that went to workers, and that JAX has not traced.
         self.keys: dict[Job, str] = {}  # The function keys of those jobs.
         self._traced_by_jax: set[Any] = set()  # The jobs whose calls JAX has traced here, by function and signature.
         self._observer: Observer | None = None
@@ -185,7 +187,9 @@ class Batch:
     ) -> Generator[Here | Elsewhere, Any, Progress]:
         """A job that outlives its farm keeps its task, and goes on when someone wants it."""
         assert plan.keyed
-        self._digests[job], self.keys[job] = plan.keyed.snapshot.digest, plan.keyed.key
+        self.keys[job] = plan.keyed.key
+        if self.purpose.background and not is_any_among(self._traced_earlier, plan.keyed.objects):
+            self._digests[job] = plan.keyed.snapshot.digest
         self.went_to_workers, dispatch = True, functools.partial(self.dispatch, job, plan, progress)
         future = dispatch() if may_block else (yield Here(dispatch))
         while True:
@@ -208,6 +212,11 @@ class Batch:
 
     # The caller's objects. These run on the caller's thread, in the order of the jobs.
 
+    @functools.cached_property
+    def _traced_earlier(self) -> set[int]:
+        """JAX would reuse its traces of these functions, though they may predate an edit."""
+        return traced_functions()
+
     def may_trace_beside_its_worker(self, job: Job) -> bool:
         """Whether a trace here is of what was requested. If so, that trace's effects are the only ones to happen."""
         request = job.request
@@ -228,11 +237,11 @@ class Batch:
         """With what the trace wrote, if it is to be certified."""
         self._note_change()
         request = plan.request
-        if not (reason and reason.code in _NEED_JAXS_TRACE) and not self.is_traced_by_jax(request):
-            keyed = writes.Journal(plan.keyed.objects) if plan.keyed and plan.order and plan.order.only_lowers else None
-            if lowering := self._epochs.trace(request, plan.watch):
-                return lowering, keyed.writes() if keyed else []
-        return trace_request(request, None, plan.watch), []
+        if self.is_traced_by_jax(request):
+            return trace_request(request, None, plan.watch), []
+        keyed = writes.Journal(plan.keyed.objects) if plan.keyed and plan.order and plan.order.only_lowers else None
+        lowering = self._epochs.trace(request, plan.watch, is_shared=bool(reason and reason.code in _NEED_JAXS_TRACE))
+        return lowering, keyed.writes() if keyed else []
 
     def replay(self, made: list[Any]) -> None:
         if made:

@@ -15,6 +15,11 @@ from .._reasons import Code, Fallback
 from .writes import Write
 
 
+def is_any_among(traced: set[int], reached: list[Any]) -> bool:
+    """Whether one of these objects, or the function inside one that is a jit, has its id in `traced`."""
+    return any(id(objects.function_of(each) if objects.is_jit(each) else each) in traced for each in reached)
+
+
 class InnerTraces:
     """Made before a trace. A function gains a weak reference when JAX keeps a trace of it."""
 

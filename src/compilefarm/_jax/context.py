@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import operator
 import sys
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -287,3 +289,12 @@ def tracing_in(epoch: int) -> contextlib.AbstractContextManager[None]:
     """
     manager: contextlib.AbstractContextManager[None] = private.options[_EPOCH](epoch)
     return manager
+
+
+def traced_functions() -> set[int]:
+    """The ids of the functions of which JAX may hold a trace, in any epoch. Its caches key them by weak references.
+
+    The garbage collector is asked for those, because the caches' own `cache_keys` can crash the process.
+    """
+    caches = [each() for each in private.caches.keyrefs()]  # Another thread may add one meanwhile.
+    return {id(held()) for held in gc.get_referents(*caches) if type(held) is weakref.ref}

@@ -24,6 +24,7 @@ NAMES = {
         "options": "jax._src.config:config._value_holders",
         "Config": "jax._src.config:config_ext.Config",
         "register_cache": "jax._src.util:register_cache(cache for_what)",  # Its public name takes 40 ms to import.
+        "caches": "jax._src.util:_caches",
         "trace_context": "jax._src.config:trace_context",
         "trace_context_names": "jax._src.config:config_ext.trace_context_names",
     },

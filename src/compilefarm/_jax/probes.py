@@ -102,11 +102,12 @@ def _context() -> None:
     _expect_to_carry(lambda: jax.set_mesh(_mesh()))
     private.register_cache(type("Cache", (), {"cache_clear": int})(), "a probe")
     traces: list[None] = []
-    jitted = jax.jit(lambda a: traces.append(None))
+    jitted: Any = jax.jit(lambda a: traces.append(None))
     for _ in range(2):
         with context.tracing_in(context.new_epoch()):
             jitted.trace(_X)
     _expect(len(traces) == 2, "an old trace was reused")
+    _expect(id(jitted.__wrapped__) in context.traced_functions(), "a trace that JAX holds was not found")
 
 
 def _program_cache() -> None:
